@@ -1,0 +1,77 @@
+"""Start real ranks from a test, talking over loopback only."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+
+
+def free_port() -> int:
+    """A loopback port that nothing uses at this moment."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_launcher(
+    command: Sequence[object], *, timeout: float = 180, env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run a command that starts ranks. They can import the checkout and the modules in tests/."""
+    path = [str(ROOT), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(path),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        **(env or {}),
+    }
+    argv = [str(word) for word in command]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(argv, env=environment, stdout=pipe, stderr=pipe, text=True) as launcher:
+        try:
+            stdout, stderr = launcher.communicate(timeout=timeout)
+        except BaseException as error:
+            _kill_tree(launcher.pid)
+            if isinstance(error, subprocess.TimeoutExpired):
+                stdout, stderr = launcher.communicate()
+                raise TimeoutError(f"{argv} ran for over {timeout} s:\n{stdout}\n{stderr}") from None
+            raise
+    return subprocess.CompletedProcess(argv, launcher.returncode, stdout, stderr)
+
+
+def torchrun(
+    nproc: int, *args: object, timeout: float = 180, env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run `torchrun --nproc-per-node nproc *args` and capture its text. `env` adds to the environment."""
+    # With port 0 the launcher binds a free port itself and shares that store with its ranks, so tests that
+    # run side by side cannot race for one.
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *rendezvous]
+    return run_launcher([*launcher, *args], timeout=timeout, env=env)
+
+
+def _kill_tree(pid: int) -> None:
+    """Kill a process and its descendants. torchrun gives each rank a session, so `killpg` would miss them."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGSTOP)  # it must not start a child while we list them
+        for child in _children(pid):
+            _kill_tree(child)
+        os.kill(pid, signal.SIGKILL)
+
+
+def _children(pid: int) -> list[int]:
+    children = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # the process has ended since the listing
+            _state, parent, *_ = stat.read_text().rpartition(")")[2].split()
+            if int(parent) == pid:
+                children.append(int(stat.parent.name))
+    return children

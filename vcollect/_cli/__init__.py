@@ -1,0 +1,33 @@
+"""The `vcollect` command.
+
+Each subcommand is a module with `add_parser(subparsers)`, which sets `run` to a function from the parsed
+arguments to the exit code: 0 for success, 1 for a wrong result or a failure, 2 for bad usage.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import vcollect
+from vcollect._cli.errors import UsageError
+
+SUBCOMMANDS = ()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv` (by default the process's own) and return its exit code."""
+    parser = argparse.ArgumentParser(
+        prog="vcollect",
+        description="Check, time and build vcollect's reductions over tensors that are split across ranks.",
+        epilog="Run 'vcollect COMMAND --help' for a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"vcollect {vcollect.__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for subcommand in SUBCOMMANDS:
+        subcommand.add_parser(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except UsageError as error:
+        print(f"vcollect {args.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
