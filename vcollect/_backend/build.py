@@ -1,0 +1,171 @@
+"""Builds the native libraries on first use, and loads them.
+
+There is one small library for each kernel, input dtypes and target, so a first call compiles only what it
+uses. A warm start reads the sources and the library once, and starts no process.
+"""
+
+import ctypes
+import functools
+import itertools
+import platform
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from . import cache, toolchain
+from .build_errors import BuildError, CacheError, MissingToolError
+from .kernels import KERNELS, NATIVE_DTYPES
+from .ninja_run import compile_all
+from .target import Target
+
+__all__ = [
+    "BuildError",
+    "Library",
+    "MissingToolError",
+    "all_libraries",
+    "build_missing",
+    "library_path",
+    "load",
+]
+
+_TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+@dataclass(frozen=True)
+class Library:
+    """One kernel, compiled for one choice of input dtypes and one target."""
+
+    kernel: str
+    dtypes: tuple[torch.dtype, ...]
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return "-".join([self.kernel, *(_TYPE_NAMES[dtype] for dtype in self.dtypes)])
+
+    @property
+    def arguments(self) -> list[str]:
+        """The compiler's arguments, with paths relative to a copy of `sources()`."""
+        # One define for each input, since nvcc splits a define at its commas.
+        types = [f"-DVC_TYPE{index}={_TYPE_NAMES[dtype]}" for index, dtype in enumerate(self.dtypes)]
+        source = f"kernels/{self.target.source}"
+        return [*self.target.flags, "-Ikernels", f"-DVC_KERNEL={self.kernel}", *types, source]
+
+    @property
+    def slot(self) -> cache.Slot:
+        """Its place in the cache, which depends on everything but the compiler."""
+        recipe = repr((_sources_digest(), self.target.flags, sys.platform, platform.machine()))
+        return cache.Slot(f"{self.target.arch}-{cache.digest(recipe.encode())}", self.name)
+
+    def find_prebuilt(self) -> Path | None:
+        """A cached copy that runs on this target, whichever compiler made it."""
+        slots = (Library(self.kernel, self.dtypes, target).slot for target in self.target.compatible())
+        return next(filter(None, (slot.find() for slot in slots)), None)
+
+
+def load(kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.device) -> ctypes.CDLL:
+    """The loaded library of `kernel` for inputs of `dtypes` on `device`, built if need be. Memoised."""
+    return _load(Library(kernel, dtypes, Target.of(device)))
+
+
+def library_path(kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.device) -> Path:
+    """The file that `load` opens, built if need be."""
+    return _locate(Library(kernel, dtypes, Target.of(device)))
+
+
+def all_libraries(targets: Iterable[Target]) -> list[Library]:
+    """Every kernel in every pairing of dtypes, for each of `targets`."""
+    return [
+        Library(name, dtypes, target)
+        for target in targets
+        for name, kernel in KERNELS.items()
+        for dtypes in itertools.product(NATIVE_DTYPES, repeat=kernel.inputs)
+    ]
+
+
+def build_missing(
+    libraries: Sequence[Library], progress: Callable[[str], None] | None = None
+) -> dict[Library, Path]:
+    """Return each library's file, after building in one parallel run those that the cache lacks."""
+    targets = {library.target for library in libraries}
+    keys = {target: cache.digest(toolchain.fingerprint(target).encode()) for target in targets}
+    paths: dict[Library, Path] = {}
+
+    def missing() -> list[Library]:
+        for library in set(libraries) - paths.keys():
+            if path := library.slot.find(keys[library.target]):
+                paths[library] = path
+        # Every process takes its locks in this order, so none can deadlock.
+        return sorted(set(libraries) - paths.keys(), key=lambda library: library.slot)
+
+    with ExitStack() as locks:
+        for library in missing():
+            locks.enter_context(library.slot.lock())
+        if todo := missing():  # whoever held the locks may have built them
+            for library, content in _compile(todo, progress).items():
+                paths[library] = library.slot.store(keys[library.target], content)
+    return paths
+
+
+def source_folder() -> Path:
+    """kernels/: inside the package once installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    for folder in (package / "kernels", package.parent / "kernels"):
+        if (folder / "cpu" / "entry.cpp").is_file():
+            return folder
+    raise BuildError(f"the kernel sources are missing from {package}: reinstall vcollect")
+
+
+@functools.cache
+def sources() -> dict[str, bytes]:
+    """The kernel sources, read once, so that an edit or upgrade cannot put new code under an old key."""
+    folder = source_folder()
+    files = sorted(path for pattern in ("*.h", "*.cuh", "*.cpp", "*.cu") for path in folder.rglob(pattern))
+    return {f"kernels/{file.relative_to(folder)}": file.read_bytes() for file in files if file.is_file()}
+
+
+@functools.cache
+def _sources_digest() -> str:
+    return cache.digest(repr(sources()).encode())
+
+
+@functools.cache
+def _load(library: Library) -> ctypes.CDLL:
+    path = _locate(library)
+    # A CUDA launch is shorter than giving up the GIL and winning it back. A CPU kernel is not.
+    loader = ctypes.PyDLL if library.target.is_cuda else ctypes.CDLL
+    try:
+        return loader(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"cannot load a kernel library ({error}). If it was built on another system, delete it; if "
+            "its file system is mounted noexec, set VCOLLECT_CACHE_DIR to another folder"
+        ) from error
+
+
+def _locate(library: Library) -> Path:
+    try:
+        return build_missing([library])[library]
+    except (MissingToolError, CacheError):
+        # Nothing can be built here, as in an image with no compiler or with a read-only cache.
+        if path := library.find_prebuilt():
+            return path
+        raise
+
+
+def _compile(libraries: list[Library], progress: Callable[[str], None] | None) -> dict[Library, bytes]:
+    names = {library: f"{library.target.arch}/{library.name}" for library in libraries}
+    try:
+        targets = {library.target for library in libraries}
+        compilers = {target: toolchain.find_compiler(target).command for target in targets}
+        commands = {name: [*compilers[lib.target], *lib.arguments] for lib, name in names.items()}
+        outputs = compile_all(sources(), commands, progress)
+    except OSError as error:
+        raise BuildError(
+            f"cannot run the build ({error}): check that TMPDIR is writable and has free space"
+        ) from error
+    return {library: outputs[name] for library, name in names.items()}
