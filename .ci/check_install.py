@@ -1,0 +1,22 @@
+"""Check that the copy of vcollect installed in SITE is whole, and is the one that Python imports.
+
+usage: check_install.py CHECKOUT SITE
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from vcollect._backend.build import source_folder
+
+checkout, site = (Path(argument).resolve() for argument in sys.argv[1:])
+tracked = subprocess.check_output(["git", "ls-files", "vcollect", "kernels"], cwd=checkout, text=True)
+expected = [site / "vcollect" / name.removeprefix("vcollect/") for name in tracked.splitlines()]
+
+if missing := [str(path.relative_to(site)) for path in expected if not path.is_file()]:
+    sys.exit(f"left out of the package: {', '.join(missing)}")
+if strays := {path.name for path in site.iterdir() if path.suffix != ".dist-info"} - {"bin", "vcollect"}:
+    sys.exit(f"the package takes import names that are not its own: {', '.join(sorted(strays))}")
+if source_folder() != site / "vcollect" / "kernels":
+    sys.exit(f"the kernels come from {source_folder()}, not from the installed copy")
+print(f"all {len(expected)} files are installed in {site}")

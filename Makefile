@@ -1,0 +1,42 @@
+# Every target sets up .venv first. TORCH chooses the torch to install: make test TORCH=torch==2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch
+# Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,dev,cuda
+EXTRAS ?= test,dev
+ARGS ?=
+
+RUN := "$(VENV)/bin/python" -m
+# The stamp is named for the choices above, so that changing one installs again.
+STAMP := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
+
+.PHONY: help setup verify test lint format clean
+
+help:  ## list the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+setup: $(STAMP)  ## install vcollect and its tools in .venv
+
+verify: setup  ## check the sharded reductions against one device; ARGS go to `vcollect verify`
+	$(RUN) vcollect verify $(ARGS)
+
+test: setup  ## run the tests; ARGS go to pytest
+	$(RUN) pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: setup  ## run ruff on all Python and mypy on the package
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+format: setup  ## apply ruff's fixes and formatting
+	$(RUN) ruff check --fix-only .
+	$(RUN) ruff format .
+
+clean:  ## remove .venv and what packaging and the tools leave behind
+	rm -rf .venv build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(STAMP): pyproject.toml
+	$(PYTHON) -m venv "$(VENV)"
+	$(RUN) pip install --quiet '$(TORCH)' --editable '.[$(EXTRAS)]'
+	rm -f "$(VENV)"/.installed-*
+	touch "$@"
