@@ -1,0 +1,68 @@
+"""`vcollect build`: compile every kernel ahead of time."""
+
+import argparse
+import sys
+
+import torch
+
+from vcollect._backend import build, cache
+from vcollect._backend.target import Target
+from vcollect._cli.errors import UsageError
+
+_DESCRIPTION = """\
+Compile every kernel, for every pairing of dtypes, into the cache. Later runs
+with the same cache start at once and need no compiler.
+
+By default it builds for this machine's CPU and its visible GPUs. --arch names
+other targets, and needs no GPU.
+"""
+_EPILOG = """\
+examples:
+  vcollect build
+  VCOLLECT_CACHE_DIR=/opt/vcollect vcollect build --arch sm_80 sm_90 x86-64-v3
+
+MAX_JOBS limits the parallel compilers; CXX and CUDA_HOME choose them.
+"""
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    parser = subparsers.add_parser(
+        "build",
+        help="compile the kernels ahead of time",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--arch",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="GPU architectures (sm_90, 90 or 9.0), which replace the visible GPUs, and CPU levels "
+        "(x86-64, x86-64-v3 for AVX2, x86-64-v4 for AVX-512), which replace this CPU's",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Build what the cache lacks, with progress on stderr."""
+    try:
+        targets = _targets(args.arch)
+        paths = build.build_missing(build.all_libraries(targets), lambda line: print(line, file=sys.stderr))
+    except build.BuildError as error:
+        print(f"vcollect build: error: {error}", file=sys.stderr)
+        return 1
+    print(f"{len(paths)} libraries for {', '.join(target.arch for target in targets)} are in {cache.root()}")
+    return 0
+
+
+def _targets(names: list[str]) -> list[Target]:
+    try:
+        targets = {Target.parse(name) for name in names}
+    except ValueError as error:
+        raise UsageError(f"--arch: {error}") from None
+    if not any(target.is_cuda for target in targets):
+        targets |= {Target.of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+    if all(target.is_cuda for target in targets):
+        targets.add(Target.of(torch.device("cpu")))
+    return sorted(targets)
