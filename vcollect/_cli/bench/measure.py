@@ -1,0 +1,117 @@
+"""Check and time one row of `vcollect bench`. The fields of the results are the keys of its JSON."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from vcollect import _backend
+from vcollect._cli.bench import timing
+from vcollect._cli.bench.rows import Row
+from vcollect._cli.output import dtype_text, error_text
+
+
+@dataclass
+class Rate:
+    bytes_per_second: float | None = None
+    error: str | None = None
+
+
+@dataclass
+class Timing:
+    time_us: float | None = None
+    peak_extra_bytes: int | None = None
+    error: str | None = None
+
+
+@dataclass
+class Result:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    ceiling: timing.Ceiling | None
+    backend: str | None = None
+    status: Literal["ok", "wrong", "failed", "out_of_memory"] = "ok"
+    error: str | None = None
+    timings: dict[str, Timing] = field(default_factory=dict)
+    limit_us: float | None = None
+    share_of_limit: float | None = None
+    speedup_over_eager: float | None = None
+    speedup_over_best_peer: float | None = None
+
+
+def measure_ceiling(ceiling: timing.Ceiling, device: torch.device) -> Rate:
+    try:
+        return Rate(timing.ceiling_rate(ceiling, device))
+    except Exception as error:  # with no compiler or little memory, the rows can still be timed
+        return Rate(error=error_text(error))
+
+
+def measure_row(row: Row, device: torch.device, rate: Rate | None, *, with_compile: bool) -> Result:
+    """Time vcollect and its peers on the same inputs. A result that differs from eager's gets no time."""
+    result = Result(row.name, row.shape, dtype_text(row.dtype), row.ceiling)
+    try:
+        result.backend = _backend.backend_name(device, row.dtype)
+        inputs = row.work.inputs(lambda: torch.randn(row.shape, dtype=row.dtype, device=device))
+        ours, eager = _bind(row.work.vcollect, inputs), _bind(row.work.eager, inputs)
+        if not all(_agrees(a, b) for a, b in zip(ours(), eager(), strict=True)):
+            result.status, result.error = "wrong", "the result differs from eager torch's"
+            return result
+        result.timings["vcollect"] = _time(ours, row, device)
+    except Exception as error:
+        result.status = "out_of_memory" if isinstance(error, torch.OutOfMemoryError) else "failed"
+        result.error = error_text(error)
+        return result
+
+    peers = {"eager": lambda: row.work.eager}
+    if with_compile:
+        peers["compile"] = lambda: _compile(row.work.eager)
+    for name, make_peer in peers.items():
+        try:
+            result.timings[name] = _time(_bind(make_peer(), inputs), row, device)
+        except Exception as error:
+            result.timings[name] = Timing(error=error_text(error))
+
+    times = {name: entry.time_us for name, entry in result.timings.items() if entry.time_us is not None}
+    ours_us = times.pop("vcollect")
+    if rate and rate.bytes_per_second:
+        result.limit_us = row.bytes_moved / rate.bytes_per_second * 1e6
+        result.share_of_limit = result.limit_us / ours_us
+    if "eager" in times:
+        result.speedup_over_eager = times["eager"] / ours_us
+    if times:
+        result.speedup_over_best_peer = min(times.values()) / ours_us
+    return result
+
+
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # rows share code objects, and dynamo compiles each for only a few shapes
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _bind(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[[], tuple[Tensor, ...]]:
+    """A call that returns the function's value, then the gradient of each input that requires one."""
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+
+    def call() -> tuple[Tensor, ...]:
+        value = function(*inputs)
+        return (value.detach(), *torch.autograd.grad(value, leaves)) if leaves else (value,)
+
+    return call
+
+
+def _agrees(ours: Tensor, eager: Tensor) -> bool:
+    """Equal but for eager's own rounding, which in 16 bits happens at every step. NaN never agrees."""
+    if ours.shape != eager.shape:
+        return False
+    rtol = max(1e-4, 2 * torch.finfo(eager.dtype).eps)
+    atol = rtol * eager.abs().mean(dtype=torch.float32).item()
+    return torch.allclose(ours.to(eager.device, torch.float32), eager.float(), rtol=rtol, atol=atol)
+
+
+def _time(call: timing.Call, row: Row, device: torch.device) -> Timing:
+    # Events on the current stream would miss the host's share of a small call, and copies on other streams.
+    clock = timing.device_seconds if row.ceiling in ("read", "copy") else timing.wall_seconds
+    return Timing(clock(call, device) * 1e6, timing.peak_extra_bytes(call, device))

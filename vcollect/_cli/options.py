@@ -1,0 +1,36 @@
+"""Options that several subcommands share."""
+
+import argparse
+
+import torch
+
+from vcollect._cli.errors import UsageError
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def parse_device(name: str | None) -> torch.device:
+    """The device that `--device` names, present or not. The default is the GPU if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, colon, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    # Torch keeps the index in 8 bits, so a larger one would name another GPU.
+    if kind == "cuda" and (not colon or (index.isdecimal() and int(index) < 128)):
+        return torch.device("cuda", int(index)) if colon else torch.device("cuda")
+    raise UsageError(f"--device is {name!r}, expected cpu, cuda or cuda:INDEX")
+
+
+def require_device(device: torch.device) -> None:
+    """Raise unless this machine has the device."""
+    if device.type != "cuda":
+        return
+    if not torch.cuda.is_available():
+        raise UsageError(f"--device is {device}, but torch finds no GPU: 'vcollect doctor' says why")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"--device is {device}, but the last GPU is cuda:{torch.cuda.device_count() - 1}")
