@@ -7,16 +7,25 @@ arguments to the exit code: 0 for success, 1 for a wrong result or a failure, 2 
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import vcollect
-from vcollect._cli.errors import UsageError
+from vcollect._backend.build import BuildError
+from vcollect._cli import bench, build, doctor, verify
+from vcollect._cli.errors import UsageError, report
 
-SUBCOMMANDS = ()
+SUBCOMMANDS = (verify, bench, doctor, build)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Give one line, as for every other mistake. Subcommands inherit this."""
+        self.exit(2, f"{self.prog}: error: {message} (see '{self.prog} --help')\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv` (by default the process's own) and return its exit code."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="vcollect",
         description="Check, time and build vcollect's reductions over tensors that are split across ranks.",
         epilog="Run 'vcollect COMMAND --help' for a command's options.",
@@ -29,5 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args))
     except UsageError as error:
-        print(f"vcollect {args.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        report(args.command, error)
         return 2
+    except BuildError as error:
+        print(f"vcollect {args.command}: {error}", file=sys.stderr)  # whole: it may quote the compiler
+        return 1
