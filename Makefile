@@ -1,14 +1,13 @@
 # Every target sets up .venv first. TORCH chooses the torch to install: make test TORCH=torch==2.13.0
 PYTHON ?= python3
-VENV ?= .venv
 TORCH ?= torch
 # Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,dev,cuda
 EXTRAS ?= test,dev
 ARGS ?=
 
-RUN := "$(VENV)/bin/python" -m
+RUN := .venv/bin/python -m
 # The stamp is named for the choices above, so that changing one installs again.
-STAMP := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
+STAMP := .venv/.installed-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
 
 .PHONY: help setup verify test lint format clean
 
@@ -36,7 +35,7 @@ clean:  ## remove .venv and what packaging and the tools leave behind
 	rm -rf .venv build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(STAMP): pyproject.toml
-	$(PYTHON) -m venv "$(VENV)"
+	$(PYTHON) -m venv .venv
 	$(RUN) pip install --quiet '$(TORCH)' --editable '.[$(EXTRAS)]'
-	rm -f "$(VENV)"/.installed-*
-	touch "$@"
+	rm -f .venv/.installed-*
+	touch $@
