@@ -1,0 +1,139 @@
+"""A function that can pause at any depth, inside C++ frames too, because it has a thread to itself."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from types import FrameType
+
+# Seconds that a cancelled coroutine gets to unwind before it is left behind.
+GRACE = 2.0
+
+# The inboxes of parked threads, by process id: a forked child inherits the list but not the threads.
+_parked: dict[int, list[SimpleQueue[Coroutine]]] = {}
+
+
+class Cancelled(BaseException):
+    """Unwinds a rank whose run has failed. Not an ``Exception``, so that ordinary handlers let it pass."""
+
+
+class Coroutine:
+    """Runs ``body``, which handles its own errors, only while its owner is inside `resume` or `cancel`."""
+
+    def __init__(self, body: Callable[[], None]) -> None:
+        self.finished = False
+        self._body: Callable[[], None] | None = body
+        self._started = False
+        self._running = False
+        self._cancelled = False
+        self._to_body: SimpleQueue[None] = SimpleQueue()
+        self._to_owner: SimpleQueue[None] = SimpleQueue()
+        # Set only while the thread runs the body, so that an interrupt cannot hit the thread's next job.
+        self._thread_id: int | None = None
+        self._thread_id_lock = threading.Lock()
+
+    def resume(self, timeout: float | None) -> bool:
+        """Run the body until it pauses or finishes. False if it still runs after ``timeout`` seconds."""
+        self._running = True
+        if self._started:
+            self._to_body.put(None)
+        else:
+            inbox = _take_thread()
+            self._started = True
+            inbox.put(self)
+        if not self._hear_back(timeout):
+            return False
+        self._running = False
+        return True
+
+    def pause(self) -> None:
+        """Called by the body: give control back to the owner until the next `resume`."""
+        self.raise_if_cancelled()
+        self._to_owner.put(None)
+        self._to_body.get()
+        self.raise_if_cancelled()
+
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled:
+            raise Cancelled
+
+    def cancel(self) -> None:
+        """Raise `Cancelled` in the body, and wait for it to unwind.
+
+        A body that is blocked in native code cannot be stopped. It is left behind, and unwinds when the
+        blocking call returns.
+        """
+        self._cancelled = True
+        if not self._started:
+            self._body = None
+            return
+        self._to_body.put(None)
+        if self._running or not self._join():
+            self._interrupt()
+            self._join()
+
+    def frame(self) -> FrameType | None:
+        """The innermost frame of the body, if it has started and not finished."""
+        return None if self._thread_id is None else sys._current_frames().get(self._thread_id)
+
+    def _hear_back(self, timeout: float | None) -> bool:
+        try:
+            self._to_owner.get(timeout=timeout)
+        except Empty:
+            return False
+        return True
+
+    def _join(self) -> bool:
+        while not self.finished and self._hear_back(GRACE):
+            pass
+        return self.finished
+
+    def _interrupt(self) -> None:
+        with self._thread_id_lock:
+            if self._thread_id is not None:
+                thread = ctypes.c_ulong(self._thread_id)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Cancelled))
+
+    def _execute(self) -> None:
+        try:
+            self._thread_id = threading.get_ident()
+            if self._body is not None and not self._cancelled:
+                self._body()
+        finally:
+            with self._thread_id_lock:
+                self._thread_id = None
+
+    def _drop_body(self) -> None:
+        self._body = self._thread_id = None
+
+    def _finish(self) -> None:
+        self.finished = True
+        self._to_owner.put(None)
+
+
+def _take_thread() -> SimpleQueue[Coroutine]:
+    parked = _parked.setdefault(os.getpid(), [])
+    if parked:
+        return parked.pop()
+    inbox: SimpleQueue[Coroutine] = SimpleQueue()
+    threading.Thread(target=_serve, args=(inbox, parked), name="vcollect-rank", daemon=True).start()
+    return inbox
+
+
+def _serve(inbox: SimpleQueue[Coroutine], parked: list[SimpleQueue[Coroutine]]) -> None:
+    # Threads are parked and never end: torch 2.11 crashes once a thread that ran a DTensor operation exits.
+    while True:
+        coroutine = inbox.get()
+        try:
+            coroutine._execute()
+            # Python delivers an interrupt on entry to a function, so one sent at the last moment lands here.
+            coroutine._drop_body()
+        except Cancelled:
+            coroutine._drop_body()
+        parked.append(inbox)
+        coroutine._finish()
+        del coroutine

@@ -1,0 +1,141 @@
+"""`run`: checks its arguments, assembles a world of virtual ranks, and takes it down again."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import copy
+import functools
+import numbers
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from . import _torch_internals
+from ._endpoint import Endpoint
+from ._group import VirtualGroup
+from ._matching import Matcher
+from ._scheduler import Rank, Scheduler, current_rank
+from ._state import RankStates
+
+T = TypeVar("T")
+
+# A run takes over state of the whole process, so there is only one at a time.
+_run_lock = threading.Lock()
+
+
+def run(
+    fn: Callable[..., T],
+    world_size: int,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    timeout: float | None = None,
+) -> list[T]:
+    """Call ``fn(*args, **kwargs)`` on ``world_size`` virtual ranks, and return their results in rank order.
+
+    Inside ``fn`` the default process group is initialised, as under ``torchrun``. Each rank has its own deep
+    copy of the arguments, and starts from a copy of the caller's random generators, environment and context
+    variables. Globals and closures are shared. Afterwards the caller's own state is back, whatever happened.
+
+    Args:
+        fn: The program of one rank.
+        world_size: The number of ranks.
+        args: Positional arguments of ``fn``, as a tuple or a list.
+        kwargs: Keyword arguments of ``fn``.
+        timeout: Seconds that the whole run may take. Mismatches and deadlocks are found without it; it is
+            for a rank that loops forever, or blocks outside a collective.
+
+    Raises:
+        CollectiveMismatch: The ranks of a group disagree on a collective.
+        Deadlock: Ranks wait for a rank that has returned, or for each other.
+        TimeoutError: The run took longer than ``timeout``.
+        BaseException: The first exception to leave ``fn``, with a note that names its rank.
+
+    Example:
+        >>> def total(x):
+        ...     dist.all_reduce(x)
+        ...     return x.item()
+        >>> run(total, 3, args=(torch.ones(1),))
+        [3.0, 3.0, 3.0]
+    """
+    _check_arguments(fn, world_size, args, kwargs, timeout)
+    with _exclusive():
+        programs = [_bind(fn, args, kwargs or {}) for _ in range(world_size)]
+        return _run_world(programs, None if timeout is None else min(float(timeout), threading.TIMEOUT_MAX))
+
+
+def _run_world(programs: Sequence[Callable[[], T]], timeout: float | None) -> list[T]:
+    """Run each program as one rank. A program initialises the default group itself."""
+    _torch_internals.self_check()
+    size = len(programs)
+    matcher, store, results = Matcher(), dist.HashStore(), {}
+    context = contextvars.copy_context()
+    thread_settings = _torch_internals.ThreadSettings.of_this_thread()
+
+    def body(rank: Rank) -> None:
+        endpoint = Endpoint(rank, matcher)
+        identity = _torch_internals.Identity(
+            rank.index, size, store, functools.partial(VirtualGroup, endpoint)
+        )
+        with _torch_internals.rank_thread(identity, thread_settings), contextlib.closing(endpoint):
+            results[rank.index] = context.copy().run(programs[rank.index])
+            endpoint.drain()
+
+    states = RankStates(size)
+    with _torch_internals.virtualized():
+        try:
+            Scheduler(size, body, before_turn=states.install).run(timeout, matcher.explain_stall)
+        finally:
+            states.restore()
+            matcher.clear()
+    return [results[rank] for rank in range(size)]
+
+
+def _bind(fn: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], T]:
+    try:
+        # One copy of both, so that arguments which alias each other still do.
+        own_args, own_kwargs = copy.deepcopy((args, dict(kwargs)))
+    except Exception as error:
+        raise TypeError(
+            "args and kwargs are deep-copied for each rank, and that failed. Detach tensors that have a "
+            f"grad_fn, and reach objects that cannot be copied through a closure. The cause: {error}"
+        ) from error
+
+    def program() -> T:
+        dist.init_process_group("gloo")
+        return fn(*own_args, **own_kwargs)
+
+    return program
+
+
+@contextlib.contextmanager
+def _exclusive() -> Iterator[None]:
+    if current_rank() is not None:
+        raise RuntimeError("virtual runs cannot be nested; use dist.new_group to split the ranks of this one")
+    if not _run_lock.acquire(blocking=False):
+        raise RuntimeError("another thread is in a virtual run, and a process can hold only one at a time")
+    try:
+        yield
+    finally:
+        _run_lock.release()
+
+
+def _check_arguments(fn: object, world_size: Any, args: object, kwargs: object, timeout: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn is of type {type(fn).__name__}, expected a callable")
+    if isinstance(world_size, bool) or not isinstance(world_size, numbers.Integral):
+        raise TypeError(f"world_size is {world_size!r}, expected an int")
+    if int(world_size) < 1:
+        raise ValueError(f"world_size is {world_size}, expected at least 1")
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"args is of type {type(args).__name__}, expected a tuple or a list, as in args=(x,)")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs is of type {type(kwargs).__name__}, expected a mapping or None")
+    if timeout is not None:
+        if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+            raise TypeError(f"timeout is {timeout!r}, expected a number of seconds or None")
+        if not float(timeout) > 0:
+            raise ValueError(f"timeout is {timeout}, expected a positive number of seconds")

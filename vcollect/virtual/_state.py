@@ -1,0 +1,113 @@
+"""The process-wide state of which each rank has its own copy, swapped in for the rank's turn."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from . import _torch_internals
+from ._slot import Slot, attributes
+
+
+class RankStates:
+    """Every rank's values of every slot, and the caller's."""
+
+    def __init__(self, world_size: int) -> None:
+        self._slots = [*_python_slots(world_size), *_torch_slots(), *_torch_internals.slots()]
+        self._callers = self._read()
+        self._ranks = [
+            [slot.initial(value, rank) for slot, value in zip(self._slots, self._callers, strict=True)]
+            for rank in range(world_size)
+        ]
+        self._installed: int | None = None
+
+    def install(self, rank: int) -> None:
+        """Put away the values of the rank that ran last, and give the process those of ``rank``."""
+        if rank == self._installed:
+            return
+        if self._installed is None:
+            present = self._callers
+        else:
+            present = self._ranks[self._installed] = self._read()
+        self._installed = rank
+        self._write(present, self._ranks[rank])
+
+    def restore(self) -> None:
+        """Give the process back the values that it had before the run."""
+        self._write(self._read(), self._callers)
+        self._ranks.clear()
+
+    def _read(self) -> list[Any]:
+        return [slot.read() for slot in self._slots]
+
+    def _write(self, present: list[Any], wanted: list[Any]) -> None:
+        for slot, old, new in zip(self._slots, present, wanted, strict=True):
+            if not (slot.comparable and old == new):
+                slot.write(new)
+
+
+def _python_slots(world_size: int) -> Iterator[Slot]:
+    yield Slot(_read_environment, _write_environment, functools.partial(_rank_environment, world_size))
+    yield Slot(random.getstate, random.setstate, comparable=True)
+    # Context managers save and restore these, and those of different ranks overlap instead of nesting.
+    yield attributes(sys, "stdout", "stderr", "excepthook")
+    yield attributes(warnings, "filters", "showwarning", "_showwarnmsg_impl")
+    if (numpy_slot := _numpy_slot()) is not None:
+        yield numpy_slot
+
+
+def _torch_slots() -> Iterator[Slot]:
+    yield Slot(torch.get_default_dtype, torch.set_default_dtype, comparable=True)
+    generators = [torch.default_generator]
+    if _torch_internals.cuda_is_usable():
+        # Before CUDA is initialised, seeds wait in one queue for the whole process, where ranks would
+        # overwrite each other's. It also keeps DeviceMesh from selecting the GPU numbered LOCAL_RANK.
+        torch.cuda.init()
+        generators += torch.cuda.default_generators
+    for generator in generators:
+        yield Slot(generator.get_state, generator.set_state)
+
+
+@functools.cache
+def _numpy_slot() -> Slot | None:
+    try:
+        import numpy.random
+    except ImportError:
+        return None
+    get_state: Callable[..., Any] = numpy.random.get_state
+
+    def read() -> Any:
+        state = get_state(legacy=False)
+        # As lists, states compare with ``==``, and NumPy loads them faster.
+        state["state"] = {
+            k: v.tolist() if isinstance(v, numpy.ndarray) else v for k, v in state["state"].items()
+        }
+        return state
+
+    return Slot(read, numpy.random.set_state, comparable=True)
+
+
+def _read_environment() -> dict[Any, Any]:
+    # The encoded entries: ``os.environ.copy()`` decodes every one, which would dominate a hand-over.
+    return dict(vars(os.environ)["_data"])
+
+
+def _write_environment(wanted: dict[Any, Any]) -> None:
+    # Through ``os.environ``, so that native code and child processes see the rank's values too.
+    present = _read_environment()
+    for key in present.keys() - wanted.keys():
+        del os.environ[os.fsdecode(key)]
+    for key, value in wanted.items() - present.items():
+        os.environ[os.fsdecode(key)] = os.fsdecode(value)
+
+
+def _rank_environment(world_size: int, callers: dict[Any, Any], rank: int) -> dict[Any, Any]:
+    added = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
+    return callers | {os.environ.encodekey(k): os.environ.encodevalue(str(v)) for k, v in added.items()}

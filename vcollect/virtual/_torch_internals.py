@@ -1,0 +1,432 @@
+"""Every use of torch's private API by virtual ranks. To support a new torch, start here.
+
+Nothing private is looked up at import, so a torch that moved something fails in `self_check`, by name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.abc
+import importlib.machinery
+import inspect
+import itertools
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh, distributed_c10d
+
+from ._faults import unsupported
+from ._slot import Slot, attributes
+
+# Untyped, because the stubs of private names differ between versions.
+_torch: Any = torch
+_c10d: Any = distributed_c10d
+
+_DYNAMO = "torch._dynamo.eval_frame"
+_DTENSOR = "torch.distributed.tensor"
+_C10D_TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
+_C10D_SCALARS = {"_group_count": 0, "_backend": None, "_default_pg_init_method": None}
+_C10D_OTHERS = ("_world", "_World", "_new_process_group_helper", "_is_barrier_after_init", "rendezvous")
+_REQUIRED = (
+    *(f"distributed.distributed_c10d.{name}" for name in (*_C10D_TABLES, *_C10D_SCALARS, *_C10D_OTHERS)),
+    "_C._DisableAutocast",
+    "_C._distributed_c10d._register_process_group",
+    "_C._distributed_c10d._set_global_rank",
+    "_C._distributed_c10d._set_thread_isolation_mode",
+    "_C._distributed_c10d._unregister_all_process_groups",
+    "_C._len_torch_dispatch_stack",
+    "autograd._engine_run_backward",
+    "cuda._is_in_bad_fork",
+    "ops._c10d_functional.wait_tensor",
+    "utils._python_dispatch._disable_current_modes",
+)
+_HELPER_PARAMETERS = ["group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"]
+
+
+@functools.cache
+def self_check() -> None:
+    """Raise if this torch lacks something that virtual ranks rely on."""
+    missing = []
+    for path in _REQUIRED:
+        try:
+            operator.attrgetter(path)(torch)
+        except AttributeError:
+            missing.append(f"torch.{path}")
+    if not missing:
+        if list(inspect.signature(_c10d._new_process_group_helper).parameters)[:6] != _HELPER_PARAMETERS:
+            missing.append("the parameters of _new_process_group_helper")
+        if "_thread_id" not in device_mesh.DeviceMesh.__eq__.__code__.co_names:
+            missing.append("DeviceMesh._thread_id")
+    if missing:
+        raise _moved(", ".join(missing))
+
+
+def _moved(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"virtual ranks do not work with torch {torch.__version__}, which moved or changed {what}. "
+        "They are tested with torch 2.11, 2.13 and 2.16."
+    )
+
+
+def _lookup(module_name: str, path: str) -> Any:
+    """A private name of a module that is too slow to import on spec, or None if it is not imported."""
+    module = sys.modules.get(module_name)
+    if module is None:
+        return None
+    try:
+        return operator.attrgetter(path)(module)
+    except AttributeError:
+        raise _moved(f"{module_name}.{path}") from None
+
+
+# Process groups
+
+
+class PythonProcessGroup(dist.ProcessGroup):
+    """What torch needs, besides collectives, of a group with no C++ backend, and its older method names."""
+
+    def __init__(self, rank: int, size: int, name: str) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
+        self._name = name
+        self._description = "undefined"
+
+    def getBackendName(self) -> str:
+        return "virtual"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # Torch puts the buffers of object collectives and barriers on this device.
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> NoReturn:
+        raise unsupported("what needs a group's native backend, such as batch_isend_irecv")
+
+    def _start_coalescing(self, device: torch.device) -> NoReturn:
+        raise unsupported("coalescing on a device, such as batch_isend_irecv")
+
+    def _allgather_base(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single(*args, **kwargs)
+
+    def allgather_into_tensor_coalesced(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single_coalesced(*args, **kwargs)
+
+    def _reduce_scatter_base(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single(*args, **kwargs)
+
+    def reduce_scatter_tensor_coalesced(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single_coalesced(*args, **kwargs)
+
+    def alltoall_base(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.all_to_all_single(*args, **kwargs)
+
+
+def unpack_reduce_op(op: Any) -> tuple[str, Any]:
+    """The name of a ``ReduceOp``, and its factor if it has one."""
+    name = getattr(op, "op", op).name
+    return name, op.__getstate__()[1] if name == "PREMUL_SUM" else None
+
+
+def release_work(outputs: Sequence[torch.Tensor]) -> None:
+    """Remove finished work from the registry in which functional collectives keep it until they wait."""
+    for output in outputs:
+        _torch.ops._c10d_functional.wait_tensor(output)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide tensor operations from autograd, autocast and dispatch modes, as a native backend's are."""
+    in_a_mode = _torch._C._len_torch_dispatch_stack() > 0
+    no_modes = _torch.utils._python_dispatch._disable_current_modes if in_a_mode else contextlib.nullcontext
+    with torch.inference_mode(), _torch._C._DisableAutocast(), no_modes():
+        yield
+
+
+# The thread of a rank
+
+
+@dataclass
+class Identity:
+    """Who the calling thread is, for the patches of `virtualized`."""
+
+    rank: int
+    world_size: int
+    store: dist.Store
+    # From a group's name and its global ranks to this rank's handle on it.
+    make_group: Callable[[str, Sequence[int]], PythonProcessGroup]
+    # Unique to the run and the rank, which a thread id is not.
+    serial: int = field(default_factory=itertools.count(1).__next__)
+
+
+class _ThisThread(threading.local):
+    identity: Identity | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def cuda_is_usable() -> bool:
+    return torch.cuda.is_available() and not _torch.cuda._is_in_bad_fork()
+
+
+@dataclass
+class ThreadSettings:
+    """The thread-local settings that a rank takes over from the caller."""
+
+    num_threads: int
+    stream: torch.cuda.Stream | None
+
+    @classmethod
+    def of_this_thread(cls) -> ThreadSettings:
+        # Asking for the stream would create a CUDA context, which a run on the CPU should not pay for.
+        in_use = torch.cuda.is_initialized() and _torch._C._cuda_hasPrimaryContext(
+            torch.cuda.current_device()
+        )
+        return cls(torch.get_num_threads(), torch.cuda.current_stream() if in_use else None)
+
+    def apply(self) -> None:
+        if torch.get_num_threads() != self.num_threads:
+            torch.set_num_threads(self.num_threads)
+        if self.stream is not None:
+            torch.cuda.set_stream(self.stream)
+
+
+@contextlib.contextmanager
+def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
+    """Make a reused thread a rank, and leave nothing on it for the next one."""
+    settings.apply()
+    _registry.clear_this_thread()
+    _this_thread.identity = identity
+    try:
+        # On exit this guard restores the grad mode and the dispatch keys, autocast's among them.
+        with torch.inference_mode(False):
+            yield
+    finally:
+        _this_thread.identity = None
+        torch.set_default_device(None)
+        _registry.clear_this_thread()
+        if _DTENSOR in sys.modules:
+            _clear_dtensor_caches()
+
+
+def _clear_dtensor_caches() -> None:
+    # They are unbounded and keyed by meshes, and no later rank has an equal mesh.
+    _lookup(_DTENSOR, "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding").cache_clear()
+    _lookup("torch", "_C._clear_DTensor_sharding_propagator_cache")()
+    _lookup(f"{_DTENSOR}._redistribute", "_gen_transform_infos.cache_clear")()
+    _lookup(f"{_DTENSOR}._redistribute", "clear_redistribute_planner_cache")()
+
+
+class _Registry:
+    """The C++ table from names to groups, through which functional collectives find theirs."""
+
+    def __init__(self) -> None:
+        self._per_thread = False
+        self._lock = threading.Lock()
+
+    def set_per_thread(self, per_thread: bool) -> None:
+        with self._lock:
+            self._per_thread = per_thread
+            _torch._C._distributed_c10d._set_thread_isolation_mode(per_thread)
+
+    def clear_this_thread(self) -> None:
+        # A rank that outlives its run would otherwise clear the table of the caller's real groups.
+        with self._lock:
+            if self._per_thread:
+                _torch._C._distributed_c10d._unregister_all_process_groups()
+
+
+_registry = _Registry()
+
+
+# State of which each rank has its own
+
+
+def slots() -> Iterator[Slot]:
+    """Torch's private process-wide state. Ranks start without any, as a new process does."""
+    yield attributes(_c10d, *_C10D_TABLES, *_C10D_SCALARS)._replace(
+        initial=lambda callers, rank: {name: {} for name in _C10D_TABLES} | _C10D_SCALARS
+    )
+    yield attributes(_c10d._world, *vars(_c10d._World()))._replace(
+        initial=lambda callers, rank: vars(_c10d._World())
+    )
+    yield Slot(_read_loss_handlers, _write_loss_handlers, lambda callers, rank: {}, comparable=True)
+    yield Slot(_read_rng_tracker, _write_rng_tracker, lambda callers, rank: None, comparable=True)
+
+
+def _loss_parallel_tables() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The handlers that ``loss_parallel`` installs, and the table that it installs them in."""
+    handlers = _lookup(f"{_DTENSOR}.parallel.loss", "customized_loss_ops")
+    if handlers is None:
+        return {}, {}
+    return handlers, _lookup(_DTENSOR, "DTensor._op_dispatcher._custom_op_handlers")
+
+
+def _read_loss_handlers() -> dict[Any, Any]:
+    handlers, table = _loss_parallel_tables()
+    return {op: table[op] for op in handlers if op in table}
+
+
+def _write_loss_handlers(installed: dict[Any, Any]) -> None:
+    handlers, table = _loss_parallel_tables()
+    for op in handlers:
+        table.pop(op, None)
+    table.update(installed)
+
+
+def _read_rng_tracker() -> Any:
+    return _lookup(f"{_DTENSOR}._random", "_rng_tracker")
+
+
+def _write_rng_tracker(tracker: Any) -> None:
+    vars(sys.modules[f"{_DTENSOR}._random"])["_rng_tracker"] = tracker
+
+
+# Patches that last for one run
+
+
+@contextlib.contextmanager
+def virtualized() -> Iterator[None]:
+    """Patch torch so that, on the thread of a rank, every process group that it creates is virtual."""
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in (
+            (_c10d, "rendezvous", _rendezvous),
+            (_c10d, "_new_process_group_helper", _create_group),
+            (_c10d, "_is_barrier_after_init", _no_store_barrier),
+            (device_mesh.DeviceMesh, "__init__", _init_mesh),
+            (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
+        ):
+            original = getattr(owner, name)
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, _on_ranks(replacement, original))
+        # C++ log lines carry this number, and ``init_process_group`` sets it.
+        undo.callback(
+            _torch._C._distributed_c10d._set_global_rank, dist.get_rank() if dist.is_initialized() else -1
+        )
+        undo.callback(_registry.set_per_thread, False)
+        _registry.set_per_thread(True)
+        _force_eager(undo)
+        yield
+
+
+def _on_ranks(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        identity = _this_thread.identity
+        if identity is None:
+            return original(*args, **kwargs)
+        return replacement(identity, original, *args, **kwargs)
+
+    return patched
+
+
+def _rendezvous(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    yield identity.store, identity.rank, identity.world_size
+
+
+def _no_store_barrier(identity: Identity, original: Any) -> int:
+    # With TORCH_DIST_INIT_BARRIER=1 torch would wait on the store, without handing over.
+    return 0
+
+
+def _create_group(
+    identity: Identity,
+    original: Any,
+    group_size: int,
+    group_rank: int | None,
+    global_ranks_in_group: Sequence[int],
+    backend: str,
+    store: dist.Store,
+    group_name: str,
+    *,
+    pg_tag: str | None = None,
+    group_desc: str | None = None,
+    **native_options: Any,
+) -> tuple[Any, dist.Store | None]:
+    """Create a virtual group, and enter it in torch's tables under the backend name that was asked for."""
+    world = _c10d._world
+    members = tuple(global_ranks_in_group) or range(identity.world_size)
+    if identity.rank not in members:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    tag = f"user:{pg_tag}" if pg_tag else f"ptd:{group_name}"
+    for existing in world.tags_to_pg.get(tag, ()):
+        if tuple(world.pg_group_ranks[existing]) == members:
+            return existing, world.pg_map[existing][1]
+
+    group = identity.make_group(group_name, members)
+    group.setGroupDesc(group_desc or "undefined")
+    group_store = dist.PrefixStore(f"{group_name}/", store)
+    world.pg_map[group] = backend, group_store
+    world.pg_names[group] = group_name
+    world.pg_backend_config[group] = backend if ":" in backend else f"cpu:{backend},cuda:{backend}"
+    world.pg_to_tag[group] = tag
+    for key in [tag] if pg_tag else [tag, ""]:
+        world.tags_to_pg.setdefault(key, []).append(group)
+    _torch._C._distributed_c10d._register_process_group(group_name, group)
+    return group, group_store
+
+
+def _init_mesh(identity: Identity, original: Any, mesh: Any, *args: Any, **kwargs: Any) -> None:
+    # Meshes of different ranks compare equal otherwise, and DTensor's caches serve one rank another's sizes.
+    original(mesh, *args, **kwargs)
+    mesh._thread_id, mesh._hash = identity.serial, None
+
+
+def _backward_on_this_thread(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> Any:
+    # CUDA backward otherwise runs on one thread shared by all ranks, where a collective would block them all.
+    # It is set for each call, because ``inference_mode(False)`` turns multithreading back on.
+    with torch.autograd.set_multithreading_enabled(False):
+        return original(*args, **kwargs)
+
+
+def _force_eager(undo: contextlib.ExitStack) -> None:
+    """Switch ``torch.compile`` off. Ranks would share compiled code, with the first one's rank baked in."""
+
+    def switch_off(dynamo: Any) -> None:
+        undo.callback(setattr, dynamo, "_stance", _lookup(_DYNAMO, "_stance"))
+        dynamo._stance = _lookup(_DYNAMO, "DynamoStance")("force_eager")
+
+    if _DYNAMO in sys.modules:
+        switch_off(sys.modules[_DYNAMO])
+    else:
+        # Importing dynamo takes seconds, so that is left to a rank that needs it.
+        hook = _AfterImport(_DYNAMO, switch_off)
+        sys.meta_path.insert(0, hook)
+        undo.callback(sys.meta_path.remove, hook)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Calls ``action`` with a submodule as soon as that has been executed."""
+
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._action = action
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == self._name else None
+        if spec is None:
+            return None
+
+        def execute(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            spec.loader.exec_module(module)
+            self._action(module)
+
+        spec.loader.exec_module = execute
+        return spec
