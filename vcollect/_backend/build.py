@@ -16,11 +16,11 @@ from pathlib import Path
 
 import torch
 
-from vcollect._backend import cache, toolchain
-from vcollect._backend.build_errors import BuildError, CacheError, MissingToolError
-from vcollect._backend.kernels import KERNELS, NATIVE_DTYPES
-from vcollect._backend.ninja_run import compile_all
-from vcollect._backend.target import Target
+from . import cache, toolchain
+from .build_errors import BuildError, CacheError, MissingToolError
+from .kernels import KERNELS, NATIVE_DTYPES
+from .ninja_run import compile_all
+from .target import Target
 
 __all__ = [
     "BuildError",

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vcollect._backend.build_errors import CacheError
+from .build_errors import CacheError
 
 _MOVE_IT = "set VCOLLECT_CACHE_DIR to a folder of your own"
 

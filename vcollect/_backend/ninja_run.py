@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from vcollect._backend.build_errors import BuildError
-from vcollect._backend.toolchain import find_ninja
+from .build_errors import BuildError
+from .toolchain import find_ninja
 
 _STATUS = "vcollect-status "
 _LOG_LINES = 40

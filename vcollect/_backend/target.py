@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vcollect._backend.build_errors import BuildError
+from .build_errors import BuildError
 
 # Contraction is off so that a sum rounds the same wherever it is inlined. Never add -ffast-math: it
 # breaks inf and NaN.

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import torch
 
-from vcollect._backend.build_errors import MissingToolError
-from vcollect._backend.target import Target
+from .build_errors import MissingToolError
+from .target import Target
 
 _INSTALL_CXX = "install g++ or clang++ (`apt install g++`), or set CXX to a C++17 compiler"
 _INSTALL_NVCC = (
