@@ -1,0 +1,131 @@
+import dataclasses
+import math
+
+import pytest
+import torch
+from cli_calls import assert_refused, vcollect
+
+import vcollect as vc
+from vcollect import _backend
+from vcollect._backend.build import BuildError
+from vcollect._cli.bench import measure, timing
+from vcollect._cli.bench.rows import ROWS, Row, Work
+
+ALL_ROWS = dict(ROWS)
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch):
+    """The same rows and code, at sizes that take no time."""
+    for device, rows in ALL_ROWS.items():
+        small = [dataclasses.replace(row, shape=tuple(min(size, 65) for size in row.shape)) for row in rows]
+        monkeypatch.setitem(ROWS, device, small)
+        monkeypatch.setitem(timing.CEILING_BYTES, device, 2**20)
+    monkeypatch.setattr(timing, "PINNED_BYTES", 2**20)
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
+
+
+def bench(*argv, device="cpu"):
+    return vcollect("bench", "--device", device, *argv)
+
+
+def test_every_row_is_timed_beside_eager_and_its_ceiling(device):
+    finished = bench("--no-compile", "--json", device=device)
+    report = finished.json()
+    assert finished.code == 0, report
+    assert [row["name"] for row in report["rows"]] == [row.name for row in ROWS[device]]
+    for row, entry in zip(ROWS[device], report["rows"], strict=True):
+        ours, eager = entry["timings"]["vcollect"], entry["timings"]["eager"]
+        assert row.name in finished.stderr
+        assert (entry["status"], set(entry["timings"])) == ("ok", {"vcollect", "eager"})
+        assert entry["backend"] == _backend.backend_name(torch.device(device), row.dtype)
+        assert entry["speedup_over_eager"] == pytest.approx(eager["time_us"] / ours["time_us"])
+        assert (ours["peak_extra_bytes"] is not None) == (device == "cuda")
+        if row.ceiling:
+            moved = row.passes * math.prod(row.shape) * row.dtype.itemsize
+            limit_us = moved / report["ceilings"][row.ceiling]["bytes_per_second"] * 1e6
+            assert entry["share_of_limit"] == pytest.approx(limit_us / ours["time_us"], rel=1e-3)
+
+
+def test_the_table_has_a_full_line_per_row(device):
+    finished = bench("--no-compile", device=device)
+    lines = [line.split() for line in finished.stdout.splitlines() if "/" in line.partition(" ")[0]]
+    assert [line[0] for line in lines] == [row.name for row in ROWS[device]]
+    assert {len(line) for line in lines} == {11 if device == "cuda" else 9}
+    assert "read ceiling" in finished.stdout
+
+
+def test_the_best_peer_is_the_faster_one(monkeypatch):
+    times = iter([10.0, 80.0, 30.0])
+    monkeypatch.setattr(measure, "_time", lambda *_: measure.Timing(next(times)))
+    monkeypatch.setattr(measure, "_compile", lambda function: function)
+    (row,) = bench("kl_div/probs", "--json").json()["rows"]
+    assert (row["speedup_over_eager"], row["speedup_over_best_peer"]) == (8, 3)
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * 1.001, lambda y: y * math.nan, lambda y: y[None]])
+def test_a_wrong_result_posts_no_time(monkeypatch, spoil):
+    monkeypatch.setattr(vc, "logsumexp", lambda x, dim: spoil(torch.logsumexp(x, dim)))
+    finished = bench("logsumexp/rows", "--no-compile", "--json")
+    (row,) = finished.json()["rows"]
+    assert (finished.code, row["status"], row["timings"]) == (1, "wrong", {})
+
+
+@pytest.mark.parametrize(
+    ("ours", "status"), [(lambda x: x.square().sum(), "ok"), (lambda x: (x * x.detach()).sum(), "wrong")]
+)
+def test_an_input_that_requires_a_gradient_brings_in_backward(monkeypatch, ours, status):
+    work = Work(lambda randn: (randn().requires_grad_(),), ours, lambda x: (x * x).sum())
+    monkeypatch.setitem(ROWS, "cpu", [Row("square", work, (8, 8), ceiling="copy")])
+    assert bench("--no-compile", "--json").json()["rows"][0]["status"] == status
+
+
+def raiser(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("error", "shown", "code"),
+    [(torch.OutOfMemoryError("no room"), "out of memory", 0), (RuntimeError("bad launch"), "failed", 1)],
+)
+def test_a_row_that_cannot_run_is_reported_and_the_rest_go_on(monkeypatch, error, shown, code):
+    monkeypatch.setattr(vc, "kl_div", raiser(error))
+    finished = bench("kl_div/probs", "logsumexp/rows", "--no-compile")
+    lines = {line.partition(" ")[0]: line for line in finished.stdout.splitlines()}
+    assert finished.code == code
+    assert shown in lines["kl_div/probs"]
+    assert str(error) in lines["kl_div/probs:"]
+    assert lines["logsumexp/rows"].endswith("x")
+
+
+def test_a_peer_or_ceiling_that_fails_is_reported(monkeypatch):
+    monkeypatch.setattr(measure, "_compile", raiser(RuntimeError("no triton")))
+    monkeypatch.setattr(_backend, "read_all", raiser(BuildError("no compiler")))
+    finished = bench("logsumexp/rows")
+    assert finished.code == 0
+    assert "logsumexp/rows, compile: RuntimeError: no triton" in finished.stdout
+    assert "read ceiling: BuildError: no compiler" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("patterns", "names"),
+    [
+        (["kl_div/small"], ["kl_div/small"]),
+        (["*/small", "kl_div/small"], ["kl_div/small", "logsumexp/small"]),
+        (["kl_div"], ["kl_div/probs", "kl_div/log-probs", "kl_div/small", "kl_div/from-host"]),
+    ],
+)
+def test_rows_are_chosen_by_name_and_listed_without_their_device(patterns, names):
+    assert [
+        row["name"] for row in bench(*patterns, "--list", "--json", device="cuda").json()["rows"]
+    ] == names
+    assert [
+        line.split()[0] for line in bench(*patterns, "--list", device="cuda").stdout.splitlines()[1:]
+    ] == names
+
+
+def test_an_unknown_row_is_refused():
+    assert_refused(bench("kl_div", "softmax"), "'softmax'", "kl_div/probs")

@@ -1,0 +1,120 @@
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from cli_calls import assert_refused, vcollect
+
+import vcollect as vc
+from vcollect import _backend
+from vcollect._cli import verify
+from vcollect._cli.verify.checks import compare
+
+INF, NAN = math.inf, math.nan
+
+
+@pytest.mark.parametrize(("ranks", "splits"), [(3, {"rows", "columns"}), (6, {"rows", "columns", "both"})])
+def test_both_workloads_match_on_every_split(device, ranks, splits):
+    finished = vcollect("verify", "--ranks", ranks, "--device", device, "--json")
+    report = finished.json()
+    assert [check for check in report["checks"] if not check["ok"]] == []
+    assert (finished.code, report["ok"], report["ranks"], report["transport"]) == (0, True, ranks, "virtual")
+    for operation, shape in [("kl_div", [128, 4096]), ("logsumexp", [4, 10, 32])]:
+        checks = [
+            check for check in report["checks"] if (check["operation"], check["shape"]) == (operation, shape)
+        ]
+        assert {check["split"] for check in checks} == splits
+        assert {check["backend"] for check in checks} == {_backend.backend_name(torch.device(device))}
+
+
+def test_the_table_shows_each_check(monkeypatch):
+    monkeypatch.setattr(verify, "OPERATIONS", [verify.logsumexp])
+    finished = vcollect("verify", "--ranks", 1)
+    _setting, _, header, *checks, _, summary = finished.stdout.splitlines()
+    assert finished.code == 0
+    assert all(column in header for column in ["backend", "value error", "gradient error"])
+    assert all(line.endswith(" ok") for line in checks)
+    assert summary.startswith(f"{len(checks)} of {len(checks)} checks match")
+
+
+FAULTS = {
+    "value": lambda y: y + 1e-4,
+    "NaN value": lambda y: y + NAN,
+    "gradient": lambda y: y.detach() + 1.0001 * (y - y.detach()),
+    "NaN gradient": lambda y: y + (y - y.detach()).abs().sqrt(),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("operation", ["kl_div", "logsumexp"])
+def test_a_fault_on_one_rank_gives_exit_1(monkeypatch, tmp_path, operation, fault):
+    right = getattr(vc, operation)
+
+    def wrong(*args, **kwargs):
+        result = right(*args, **kwargs)
+        return FAULTS[fault](result) if dist.get_rank() == 2 else result
+
+    monkeypatch.setattr(vc, operation, wrong)
+    p, q = tmp_path / "p.pt", tmp_path / "q.pt"
+    for path, logits in zip(
+        [p, q], torch.randn(2, 8, 12, generator=torch.Generator().manual_seed(0)), strict=True
+    ):
+        torch.save(logits.softmax(-1), path)
+    argv = ["verify", operation, *([p, q] if operation == "kl_div" else [p, "--dim", 1])]
+
+    finished = vcollect(*argv, "--json")
+    assert (finished.code, finished.json()["ok"]) == (1, False)
+    assert [check["failed_ranks"] for check in finished.json()["checks"]] == [[2]] * 3
+    assert vcollect(*argv).stdout.count("MISMATCH on rank 2") == 3
+
+
+@pytest.mark.parametrize(
+    ("plausible", "caught_by"),
+    [
+        (lambda x, dim: x.exp().sum(dim).log(), "peaked"),
+        (lambda x, dim: x.logsumexp(dim), "close to 1e8"),
+        (lambda x, dim: x.double().logsumexp(dim).float(), "inf and NaN"),
+    ],
+)
+def test_the_built_in_inputs_catch_what_random_input_hides(monkeypatch, plausible, caught_by):
+    monkeypatch.setattr(verify, "OPERATIONS", [verify.logsumexp])
+    monkeypatch.setattr(vc, "logsumexp", lambda x, dim, **_: plausible(x, dim))
+    checks = vcollect("verify", "--ranks", 1, "--json").json()["checks"]
+    passed = {check["input"]: check["ok"] for check in checks if check["operation"] == "logsumexp"}
+    assert (passed["random"], passed[caught_by]) == (True, False)
+
+
+@pytest.mark.parametrize("actual", [1.0, INF, -INF, NAN])
+@pytest.mark.parametrize("expected", [1.0, INF, -INF, NAN])
+def test_a_special_value_matches_only_itself(actual, expected):
+    reference = torch.tensor([2.0, expected], dtype=torch.float64)
+    errors = compare(torch.tensor([2.0, actual]), reference, 1e-5 * reference.abs())
+    assert errors.tolist() == ([0, 0] if str(actual) == str(expected) else [INF, INF])
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        ([], "COMMAND"),
+        (["verify", "--ranks", "0"], "--ranks"),
+        (["verify", "--ranks", "two"], "--ranks"),
+        (["verify", "--device", "gpu"], "expected cpu, cuda"),
+        (["verify", "--device", "cuda:99"], "GPU"),
+        (["verify", "softmax"], "kl_div"),
+        (["verify", "kl_div", "p.pt"], "Q"),
+        (["verify", "logsumexp", "x.pt"], "--dim"),
+        (["bench", "--device", "cuda:99"], "GPU"),
+    ],
+)
+def test_bad_usage_gets_one_line(argv, cause):
+    assert_refused(vcollect(*argv), cause)
+
+
+@pytest.mark.parametrize(
+    ("command", "mentions"),
+    [("", "verify"), ("verify", "torchrun"), ("verify kl_div", "--log-input"), ("bench", "--no-compile")],
+)
+def test_help(command, mentions):
+    finished = vcollect(*command.split(), "--help")
+    assert finished.code == 0
+    assert mentions in finished.stdout
