@@ -1,0 +1,89 @@
+"""Runs the kernels on one rank's tensors. Nothing here knows about ranks or autograd.
+
+A kernel has one reduction and any number of maps. The inputs of a pass share one shape and may have any
+strides. A *row* is what is left when `dims` are reduced. `row_data` are contiguous tensors with one entry for
+each row, and `options` are numbers; the kernel's header says what they mean.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from vcollect._backend import build, eager, native, operators, shortcuts
+from vcollect._backend.kernels import Options, RowData, Tensors, state_dtype
+from vcollect._backend.layout import result_shape
+from vcollect._backend.selection import backend_name
+from vcollect._backend.torch_private import in_forward_ad, needs_dispatcher
+
+__all__ = [
+    "backend_name",
+    "in_forward_ad",
+    "map",
+    "merge",
+    "read_all",
+    "reduce",
+    "result_shape",
+    "shortcuts",
+    "state_dtype",
+]
+
+
+def reduce(
+    kernel: str,
+    inputs: tuple[torch.Tensor, ...],
+    dims: tuple[int, ...],
+    *,
+    row_data: RowData = (),
+    options: Options = (),
+    dtype: torch.dtype | None = None,
+    keep_state: bool = False,
+) -> tuple[Any, Any]:
+    """Reads the inputs once, and returns `(value, state)`.
+
+    The finished value is [*rows], or [values, *rows] for a kernel with several; it is None unless `dtype` is
+    given. The state is [*rows, fields]; it is None unless `keep_state` is set.
+    """
+    run = operators.reduce if needs_dispatcher(inputs) else eager.reduce
+    return run(kernel, inputs, dims, row_data, options, dtype, keep_state)
+
+
+def merge(
+    kernel: str,
+    states: torch.Tensor,
+    inputs: Tensors,
+    *,
+    options: Options = (),
+    dtype: torch.dtype | None = None,
+) -> tuple[Any, torch.Tensor]:
+    """Merges states [parts, *rows, fields] in a fixed order, and returns `(value, state)` as `reduce` does.
+
+    The dtypes of `inputs` choose the library, so that a merge builds none of its own.
+    """
+    run = operators.merge if needs_dispatcher((states,)) else eager.merge
+    value, state = run(kernel, states, tuple(x.dtype for x in inputs), options, dtype)
+    assert state is not None
+    return value, state
+
+
+def map(
+    kernel: str,
+    name: str,
+    inputs: tuple[torch.Tensor, ...],
+    dtypes: Sequence[torch.dtype | None],
+    dims: tuple[int, ...],
+    *,
+    row_data: RowData = (),
+    options: Options = (),
+) -> list[Any]:
+    """Runs the map `name`, and returns its outputs in `dtypes`. One whose dtype is None is not computed."""
+    seen = (*inputs, *[data for data in row_data if data is not None])
+    run = operators.map if needs_dispatcher(seen) else eager.map
+    return run(kernel, name, inputs, dtypes, dims, row_data, options)
+
+
+def read_all(tensor: torch.Tensor) -> None:
+    """Reads a freshly allocated tensor once and computes nothing: the limit for any reduction."""
+    floats = tensor.view(-1).view(torch.float32)
+    library = build.load("read_all", (torch.float32,), floats.device)
+    native.flat_plan(library, floats).run((floats,), (), (), floats.new_empty(()))

@@ -1,10 +1,17 @@
 """The list of kernels. Each is a header in kernels/states/ and a twin of the same name in plain/."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+"""In the order of their codes in kernels/abi.h."""
+
+Tensors = Sequence[torch.Tensor]
+RowData = Sequence[torch.Tensor | None]
+Options = Sequence[float]
+Reduced = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -25,3 +32,8 @@ KERNELS = {
     "logsumexp": Kernel(inputs=1, fields=2, columns=True),
     "kl_div": Kernel(inputs=2, fields=1),
 }
+
+
+def state_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """The dtype in which inputs of these dtypes accumulate."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32

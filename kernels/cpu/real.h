@@ -1,0 +1,99 @@
+// Arithmetic for the states on the CPU, where a Real is a vector whose lanes play the part of CUDA's threads.
+#pragma once
+
+#include "pass.h"
+
+namespace vc {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+// A cast between these keeps the bits. A comparison gives a Mask.
+using Real = float __attribute__((vector_size(4 * kLanes)));
+using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// The first `count` lanes hold adjacent rows. With a count of 1, every lane holds the same row.
+struct RowIndex {
+  int64_t first;
+  int count = 1;
+};
+
+VC_INLINE Real splat(float x) { return x - Real{}; }
+VC_INLINE Real select(Mask condition, Real yes, Real no) { return condition ? yes : no; }
+VC_INLINE Real abs(Real x) { return Real(Bits(x) & 0x7fffffffu); }
+VC_INLINE Real fast_divide(Real a, Real b) { return a / b; }
+
+// `kept` must not be NaN. It is the result where x is NaN.
+VC_INLINE Real larger(Real kept, Real x) { return x > kept ? x : kept; }
+VC_INLINE Real smaller(Real kept, Real x) { return x < kept ? x : kept; }
+
+VC_INLINE Real fma(Real a, Real b, Real c) {
+#if defined(__AVX512F__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, /* the current rounding mode */ 4);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The polynomial with these coefficients, highest power first.
+template <class... Rest>
+VC_INLINE Real polynomial(Real x, float highest, Rest... rest) {
+  Real sum = splat(highest);
+  ((sum = fma(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+// Within 2 ulp. Results under 2^-126.5 are 0, and those over 2^127.5 are inf.
+VC_INLINE Real exp2(Real x) {
+  x = select(x < -127.0f, splat(-127.0f), x);
+  x = select(x > 128.0f, splat(128.0f), x);
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
+  const float magic = 12582912.0f + 127.0f;
+  const Real shifted = x + magic, fraction = x - (shifted - magic);
+  const Real power = polynomial(fraction, 1.546144469e-4f, 1.340042818e-3f, 9.618056679e-3f, 5.550327227e-2f,
+                                2.402265092e-1f, 6.931472067e-1f, 1.0f);
+  return power * Real(Bits(shifted) << 23);
+}
+
+// Writes x as 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and returns log(m).
+// Zero, inf, NaN and negative numbers get their logarithm in the exponent.
+VC_INLINE Real log_mantissa(Real x, Real& exponent) {
+  const Mask tiny = x < 0x1p-126f;
+  const Bits bits = Bits(select(tiny, x * 0x1p23f, x));
+  const Mask whole = Mask(bits - 0x3f3504f3u) >> 23;
+  const Real m = Real(bits - (Bits(whole) << 23));
+  const Real special = select(x == 0.0f, splat(-kInf), select(x > 0.0f, x, splat(kNaN)));
+  exponent = select((x > 0.0f) & (x < kInf), __builtin_convertvector(whole - (tiny & 23), Real), special);
+  const Real s = (m - 1.0f) / (m + 1.0f), square = s * s;  // log(m) = 2 atanh(s)
+  return fma(s * square, polynomial(square, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3), s + s);
+}
+
+// Within 3 ulp.
+VC_INLINE Real log(Real x) {
+  Real exponent;
+  const Real rest = log_mantissa(x, exponent);
+  // log(2) in two positive parts, the larger one short enough for its product to be exact.
+  return fma(exponent, splat(0.693145751953125f), fma(exponent, splat(1.42860682e-6f), rest));
+}
+
+VC_INLINE Real fast_log2(Real x) {
+  Real exponent;
+  const Real rest = log_mantissa(x, exponent);
+  return fma(rest, splat(kLog2e), exponent);
+}
+
+VC_INLINE Real fetch(const float* data, RowIndex index, int stride) {
+  Real x = splat(data[index.first * stride]);
+  for (int lane = 1; lane < index.count; ++lane) x[lane] = data[(index.first + lane) * stride];
+  return x;
+}
+
+}  // namespace vc

@@ -1,0 +1,86 @@
+// Traversals along rows. A task is a short row or one split of a long one, dealt out to the lanes in turn.
+#pragma once
+
+#include "cpu/memory.h"
+#include "cpu/tasks.h"
+
+namespace vc {
+
+constexpr int kRowBatch = 4;
+constexpr int64_t kRowSplit = 32768;
+
+inline int64_t row_splits(const vc_layout& layout) { return most(1, ceil_div(layout.length, kRowSplit)); }
+
+// One task, in N tensors.
+template <int N>
+struct RowWalk {
+  const vc_layout& layout;
+  int64_t line, split, begin, end, start[N];
+
+  RowWalk(const vc_layout& layout, int64_t task)
+      : layout(layout),
+        line(task / row_splits(layout)),
+        split(task % row_splits(layout)),
+        begin(split * kRowSplit),
+        end(least(begin + kRowSplit, layout.length)) {
+    locate(layout, line, start);
+  }
+
+  // Calls visit(batch) over the positions [from, to): whole batches while they are dense, then single vectors.
+  template <class Visit>
+  VC_INLINE void each_batch(int64_t from, int64_t to, Visit visit) const {
+    bool dense = true;
+    VC_EACH(t, N) dense &= layout.strides[t].step == 1;
+    for (; dense && from + kRowBatch * kLanes <= to; from += kRowBatch * kLanes) {
+      Batch<N, kRowBatch> batch{{}, {}, {}, kLanes};
+      VC_EACH(t, N) batch.offset[t] = start[t] + from, batch.step[t] = 1, batch.stride[t] = kLanes;
+      visit(batch);
+    }
+    for (; from < to; from += kLanes) {
+      Batch<N, 1> batch{{}, {}, {}, int(least(kLanes, to - from))};
+      VC_EACH(t, N) batch.step[t] = layout.strides[t].step, batch.offset[t] = start[t] + from * batch.step[t];
+      visit(batch);
+    }
+  }
+};
+
+// Merges the first `lanes` lanes into lane 0.
+template <class Pass, class State>
+State merge_lanes(const Pass& pass, State state, int64_t lanes) {
+  VC_UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
+    if (distance >= lanes) break;
+    State other;
+    VC_EACH(f, kFields<State>) {
+      Real swapped = {};
+      VC_EACH(lane, kLanes) swapped[lane] = field(state, f)[lane ^ distance];
+      field(other, f) = swapped;
+    }
+    state = pass.merge(state, other);
+  }
+  return state;
+}
+
+template <class Pass>
+void reduce_rows(const Pass& pass, const vc_layout& layout, const vc_call& call, const Sink& sink) {
+  in_parallel(call, layout.lines * row_splits(layout), layout.lines * layout.length, [&](int64_t task) {
+    const RowWalk<Pass::Inputs::kCount> walk(layout, task);
+    const auto row = pass.row({row_of(layout, walk.line)});
+    const auto lanes = fold(pass, walk.begin, walk.end, 2 * kMaxSteps * kLanes, [&](int64_t from, int64_t to) {
+      auto state = pass.identity();
+      walk.each_batch(from, to, [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, state, row, call, batch); });
+      return state;
+    });
+    emit(pass, sink, {walk.split * layout.lines + walk.line}, merge_lanes(pass, lanes, layout.length));
+  });
+}
+
+template <class Pass>
+void map_rows(const Pass& pass, const vc_layout& layout, const vc_call& call) {
+  in_parallel(call, layout.lines * row_splits(layout), layout.lines * layout.length, [&](int64_t task) {
+    const RowWalk<Pass::Inputs::kCount + Pass::Outputs::kCount> walk(layout, task);
+    const auto row = pass.row({row_of(layout, walk.line)});
+    walk.each_batch(walk.begin, walk.end, [&](const auto& batch) VC_LAMBDA { apply_batch(pass, row, call, batch); });
+  });
+}
+
+}  // namespace vc

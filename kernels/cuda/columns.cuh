@@ -1,0 +1,92 @@
+// Traversals along a leading dimension. A thread takes P adjacent columns and walks down them, so that a warp
+// reads adjacent memory and no thread needs another's state.
+#pragma once
+
+#include "cuda/memory.cuh"
+#include "cuda/plan.cuh"
+
+namespace vc {
+
+// One thread's share of a line, in N tensors. Of `splits` threads on the same columns, thread s takes the
+// positions s, s + splits, ...: interleaved, so that a warp stays together when there are few columns.
+template <int N, int P>
+struct ColumnWalk {
+  static constexpr int U = kColumnBatch<P>;
+  const vc_layout& layout;
+  int64_t splits, line = 0, split = 0, column;
+
+  VC_DEVICE ColumnWalk(const vc_layout& layout, int64_t splits) : layout(layout), splits(splits) {
+    const int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x, packs = uint64_t(layout.columns) / P;
+    column = thread * P;
+    if (thread < packs) return;
+    const int64_t task = thread / packs;
+    line = task / splits, split = task - line * splits, column -= task * layout.columns;
+  }
+
+  VC_DEVICE bool exists() const { return line < layout.lines; }
+  VC_DEVICE int64_t flat() const { return line * layout.columns + column; }
+
+  template <class Visit>
+  VC_DEVICE void each_batch(Visit visit) const {
+    Batch<N, P, U> batch;
+    locate(layout, line, batch.offset);
+    VC_EACH(t, N) {
+      batch.offset[t] += column * layout.strides[t].column + split * layout.strides[t].step;
+      batch.stride[t] = splits * layout.strides[t].step;
+    }
+    batch.packs = splits == 1 ? layout.length : ceil_div(layout.length - split, splits);
+#pragma unroll 1
+    for (; batch.packs > 0; batch.packs -= U) {
+      visit(batch);
+      VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
+    }
+  }
+};
+
+template <class Pass, int P>
+__global__ void __launch_bounds__(kBlock)
+    reduce_columns(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
+                   const int64_t splits, const Sink sink) {
+  using Inputs = typename Pass::Inputs;
+  constexpr int N = Inputs::kCount, U = kColumnBatch<P>;
+  const ColumnWalk<N, P> walk(layout, splits);
+  if (!walk.exists()) return;
+  typename Pass::State state[P];
+  VC_EACH(i, P) state[i] = pass.identity();
+  const RowIndex first = row_of(layout, walk.flat());
+  walk.each_batch([&](auto batch) {
+    float x[N][U * P], down[N][U];
+    batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
+    VC_EACH(i, P) {
+      VC_EACH(t, N) VC_EACH(u, U) down[t][u] = x[t][u * P + i];
+      pass.absorb(state[i], pass.row(first + i), down);
+    }
+  });
+  emit(pass, sink, walk.split * layout.lines * layout.columns + walk.flat(), state);
+}
+
+template <class Pass, int P>
+__global__ void __launch_bounds__(kBlock)
+    map_columns(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
+                const int64_t splits) {
+  using Inputs = typename Pass::Inputs;
+  using Outputs = typename Pass::Outputs;
+  constexpr int N = Inputs::kCount, M = Outputs::kCount, U = kColumnBatch<P>;
+  const ColumnWalk<N + M, P> walk(layout, splits);
+  if (!walk.exists()) return;
+  typename Pass::Row row[P];
+  const RowIndex first = row_of(layout, walk.flat());
+  VC_EACH(i, P) row[i] = pass.row(first + i);
+  walk.each_batch([&](auto batch) {
+    float x[N][U * P], y[M][U * P], x_down[N][U], y_down[M][U];
+    batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
+    VC_EACH(i, P) {
+      VC_EACH(t, N) VC_EACH(u, U) x_down[t][u] = x[t][u * P + i];
+      pass.apply(row[i], x_down, y_down);
+      VC_EACH(t, M) VC_EACH(u, U) y[t][u * P + i] = y_down[t][u];
+    }
+    batch.template store<Outputs>(tensors, y);
+  });
+}
+
+}  // namespace vc

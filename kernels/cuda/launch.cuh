@@ -1,0 +1,147 @@
+// The host side of a pass: choose the traversal, the pack and the launch shape, and launch.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "cuda/columns.cuh"
+#include "cuda/merge.cuh"
+#include "cuda/rows.cuh"
+
+namespace vc {
+
+// Makes the call's device current while it lives, and keeps the first error.
+class Launcher {
+ public:
+  explicit Launcher(const vc_call& call, int block = kBlock)
+      : stream_(static_cast<cudaStream_t>(call.stream)), block_(block), device_(call.device) {
+    keep(cudaGetDevice(&previous_));
+    if (previous_ != device_) keep(cudaSetDevice(device_));
+  }
+
+  ~Launcher() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+  int64_t capacity() {
+    int multiprocessors = 1, threads = kBlock;
+    keep(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device_));
+    keep(cudaDeviceGetAttribute(&threads, cudaDevAttrMaxThreadsPerMultiProcessor, device_));
+    return int64_t{multiprocessors} * threads;
+  }
+
+  template <class... Arguments>
+  void operator()(void (*kernel)(Arguments...), unsigned blocks, std::decay_t<Arguments>... arguments) {
+    void* addresses[] = {&arguments...};
+    if (!error_) keep(cudaLaunchKernel(reinterpret_cast<void*>(kernel), blocks, block_, addresses, 0, stream_));
+  }
+
+  int64_t result(int64_t otherwise = 0) const { return error_ ? -int64_t{error_} : otherwise; }
+
+ private:
+  void keep(cudaError_t error) { error_ = error_ ? error_ : error; }
+
+  cudaStream_t stream_;
+  int block_, device_, previous_ = 0;
+  cudaError_t error_ = cudaSuccess;
+};
+
+inline Tensors tensors_of(const vc_call& call) {
+  Tensors tensors;
+  for (int t = 0; t < VC_MAX_TENSORS; ++t) tensors.data[t] = call.tensors[t];
+  return tensors;
+}
+
+// Whether every tensor can be moved in packs of P. Along rows, a line may start anywhere, if all tensors are
+// off by the same number of elements as the lead. Across columns, every pack has to be aligned as it is.
+template <class Inputs, class Outputs, int P>
+bool can_pack(const vc_layout& layout, const vc_call& call) {
+  constexpr int kLead = Inputs::narrowest();
+  const bool across = layout.columns > 1;
+  if (across && layout.columns % P) return false;
+  const vc_strides lead = across ? vc_strides{} : layout.strides[kLead];
+  const uintptr_t lead_start = across ? 0 : reinterpret_cast<uintptr_t>(call.tensors[kLead]) / Inputs::bytes(kLead);
+  for (int t = 0; t < VC_MAX_TENSORS; ++t) {
+    if (!call.tensors[t]) continue;
+    const int bytes = t < Inputs::kCount ? Inputs::bytes(t) : Outputs::bytes(t - Inputs::kCount);
+    const vc_strides& strides = layout.strides[t];
+    if ((across ? strides.column : strides.step) != 1) return false;
+    uint64_t offsets = reinterpret_cast<uintptr_t>(call.tensors[t]) / bytes - lead_start;
+    if (across) offsets |= strides.step;
+    for (int dim = 0; dim < layout.ndim; ++dim) offsets |= strides.line[dim] - lead.line[dim];
+    if (offsets % least(P, 16 / bytes)) return false;
+  }
+  return true;
+}
+
+// Calls launch(the pack size as a constant).
+template <class Inputs, class Outputs, class Launch>
+int64_t with_pack(const vc_layout& layout, const vc_call& call, Launch launch) {
+  constexpr int P = 16 / Inputs::bytes(Inputs::narrowest());
+  if (can_pack<Inputs, Outputs, P>(layout, call)) return launch(std::integral_constant<int, P>{});
+  return launch(std::integral_constant<int, 1>{});
+}
+
+template <class Pass>
+void launch_merge(Launcher& launch, const Pass& pass, const float* states, int64_t parts, const Sink& sink) {
+  const int log2_team = plan_merge(parts, sink.rows);
+  launch(merge_parts<Pass>, blocks_for(sink.rows << log2_team), pass, states, parts, log2_team, sink);
+}
+
+template <class Pass>
+int64_t merge(const Pass& pass, const vc_layout& layout, const vc_call& call) {
+  Launcher launch(call);
+  launch_merge(launch, pass, static_cast<const float*>(call.tensors[0]), layout.length, sink_of(layout, call));
+  return launch.result();
+}
+
+template <class Pass>
+int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
+  using Inputs = typename Pass::Inputs;
+  Launcher launch(call);
+  const auto in_parts = [&](int64_t splits, auto traverse) {
+    const auto merge = [&](const float* states, int64_t parts) {
+      launch_merge(launch, pass, states, parts, sink_of(layout, call));
+    };
+    return launch.result(reduce_in_parts(layout, call, splits, kFields<typename Pass::State>, traverse, merge));
+  };
+  return with_pack<Inputs, Inputs>(layout, call, [&](auto pack) {
+    constexpr int P = decltype(pack)::value;
+    if constexpr (Pass::kColumns) {
+      if (layout.columns > 1) {
+        const int64_t splits = plan_reduce_columns(layout, P, kColumnBatch<P>, launch.capacity());
+        const unsigned blocks = blocks_for(layout.lines * splits * (layout.columns / P));
+        return in_parts(splits, [&](const Sink& sink) {
+          launch(reduce_columns<Pass, P>, blocks, pass, layout, tensors_of(call), splits, sink);
+        });
+      }
+    }
+    const RowPlan plan = plan_reduce_rows(layout, P, kRowBatch<Inputs, P>, launch.capacity());
+    return in_parts(plan.splits, [&](const Sink& sink) {
+      launch(reduce_rows<Pass, P>, plan.blocks(layout), pass, layout, tensors_of(call), plan, sink);
+    });
+  });
+}
+
+template <class Pass>
+int64_t map(const Pass& pass, const vc_layout& layout, const vc_call& call) {
+  using Inputs = typename Pass::Inputs;
+  Launcher launch(call);
+  return with_pack<Inputs, typename Pass::Outputs>(layout, call, [&](auto pack) {
+    constexpr int P = decltype(pack)::value;
+    if constexpr (Pass::kColumns) {
+      if (layout.columns > 1) {
+        const int64_t splits = plan_map_columns(layout);
+        const unsigned blocks = blocks_for(layout.lines * splits * (layout.columns / P));
+        launch(map_columns<Pass, P>, blocks, pass, layout, tensors_of(call), splits);
+        return launch.result();
+      }
+    }
+    const RowPlan plan = plan_map_rows(layout, P, kRowBatch<Inputs, P>);
+    launch(map_rows<Pass, P>, plan.blocks(layout), pass, layout, tensors_of(call), plan);
+    return launch.result();
+  });
+}
+
+}  // namespace vc

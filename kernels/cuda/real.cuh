@@ -1,0 +1,40 @@
+// Arithmetic for the states on CUDA, where a Real is one thread's float.
+#pragma once
+
+#include "pass.h"
+
+namespace vc {
+
+using Real = float;
+using RowIndex = int64_t;
+
+VC_DEVICE Real splat(float x) { return x; }
+VC_DEVICE Real select(bool condition, Real yes, Real no) { return condition ? yes : no; }
+VC_DEVICE Real abs(Real x) { return fabsf(x); }
+VC_DEVICE Real fma(Real a, Real b, Real c) { return fmaf(a, b, c); }
+VC_DEVICE Real log(Real x) { return logf(x); }
+
+// `kept` must not be NaN. It is the result where x is NaN.
+VC_DEVICE Real larger(Real kept, Real x) { return fmaxf(kept, x); }
+VC_DEVICE Real smaller(Real kept, Real x) { return fminf(kept, x); }
+
+// Within 2 ulp. Results under 2^-126 are 0.
+VC_DEVICE Real exp2(Real x) {
+  Real y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Within 2^-22, or 2 ulp if that is more.
+VC_DEVICE Real fast_log2(Real x) { return __log2f(x); }
+
+// Within 2 ulp, for 2^-126 < |b| < 2^126.
+VC_DEVICE Real fast_divide(Real a, Real b) {
+  Real inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+  return a * inverse;
+}
+
+VC_DEVICE Real fetch(const float* data, RowIndex index, int stride) { return data[index * stride]; }
+
+}  // namespace vc

@@ -1,0 +1,101 @@
+// Traversals along rows. A team takes a whole short row, or one split of a long one.
+#pragma once
+
+#include "cuda/memory.cuh"
+#include "cuda/team.cuh"
+
+namespace vc {
+
+// One team's share of a line, in N tensors that are read in packs of P.
+template <class Inputs, int N, int P>
+struct RowWalk {
+  const vc_layout& layout;
+  const RowPlan& plan;
+  const Team& team;
+  int64_t line, split;
+
+  VC_DEVICE RowWalk(const vc_layout& layout, const RowPlan& plan, const Team& team)
+      : layout(layout), plan(plan), team(team) {
+    line = plan.splits == 1 ? team.task : team.task / plan.splits;
+    split = team.task - line * plan.splits;
+  }
+
+  VC_DEVICE bool exists() const { return line < layout.lines; }
+
+  // Calls visit(batch) for each of this thread's batches. Packs start at the line's first 16-byte boundary.
+  // The few elements before it and after the last pack go to the first split, one at a time.
+  template <class Visit>
+  VC_DEVICE void each_batch(const Tensors& tensors, Visit visit) const {
+    constexpr int U = kRowBatch<Inputs, P>, kLead = Inputs::narrowest(), kBytes = Inputs::bytes(kLead);
+    int64_t start[N];
+    locate(layout, line, start);
+    const int64_t lead = reinterpret_cast<uintptr_t>(tensors.data[kLead]) / kBytes + start[kLead];
+    const int head = least(-lead & (P - 1), layout.length);
+    const int64_t all_packs = uint64_t(layout.length - head) / P, first = split * plan.packs_per_split;
+    const int packs = least(all_packs - first, plan.packs_per_split);
+
+    Batch<N, P, U> batch;
+    VC_EACH(t, N) {
+      const int64_t step = P == 1 ? layout.strides[t].step : 1;
+      batch.offset[t] = start[t] + (head + (first + team.member) * P) * step;
+      batch.stride[t] = team.size * P * step;
+    }
+#pragma unroll 1
+    for (int left = packs - team.member; left > 0; left -= U * team.size) {
+      batch.packs = (left + team.size - 1) >> team.log2_size;
+      visit(batch);
+      VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
+    }
+
+    if constexpr (P > 1) {
+      const int edges = split == 0 ? layout.length - all_packs * P : 0;
+#pragma unroll 1
+      for (int i = team.member; i < edges; i += team.size) {
+        Batch<N, 1, 1> edge{{}, {}, 1};
+        VC_EACH(t, N) edge.offset[t] = start[t] + (i < head ? i : i + all_packs * P);
+        visit(edge);
+      }
+    }
+  }
+};
+
+template <class Pass, int P>
+__global__ void __launch_bounds__(kBlock)
+    reduce_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
+                const RowPlan plan, const Sink sink) {
+  using Inputs = typename Pass::Inputs;
+  const Team team(plan.log2_team);
+  const RowWalk<Inputs, Inputs::kCount, P> walk(layout, plan, team);
+  typename Pass::State state[1] = {pass.identity()};
+  if (walk.exists()) {
+    const auto row = pass.row(row_of(layout, walk.line));
+    walk.each_batch(tensors, [&](auto batch) {
+      float x[Inputs::kCount][decltype(batch)::kSize];
+      batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
+      pass.absorb(state[0], row, x);
+    });
+  }
+  team.merge(pass, state[0]);
+  if (walk.exists() && team.member == 0) emit(pass, sink, walk.split * layout.lines + walk.line, state);
+}
+
+template <class Pass, int P>
+__global__ void __launch_bounds__(kBlock)
+    map_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
+             const RowPlan plan) {
+  using Inputs = typename Pass::Inputs;
+  using Outputs = typename Pass::Outputs;
+  const Team team(plan.log2_team);
+  const RowWalk<Inputs, Inputs::kCount + Outputs::kCount, P> walk(layout, plan, team);
+  if (!walk.exists()) return;
+  const auto row = pass.row(row_of(layout, walk.line));
+  walk.each_batch(tensors, [&](auto batch) {
+    constexpr int kSize = decltype(batch)::kSize;
+    float x[Inputs::kCount][kSize], y[Outputs::kCount][kSize];
+    batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
+    pass.apply(row, x, y);
+    batch.template store<Outputs>(tensors, y);
+  });
+}
+
+}  // namespace vc

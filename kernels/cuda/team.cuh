@@ -1,0 +1,46 @@
+// A team is the 1, 2, 4, ... or kBlock adjacent threads that share one task.
+#pragma once
+
+#include "cuda/plan.cuh"
+#include "cuda/real.cuh"
+#include "state.h"
+
+namespace vc {
+
+struct Team {
+  int log2_size, size, member;
+  int64_t task;
+
+  VC_DEVICE explicit Team(int log2)
+      : log2_size(log2),
+        size(1 << log2),
+        member(threadIdx.x & (size - 1)),
+        task((int64_t{blockIdx.x} * kBlock + threadIdx.x) >> log2) {}
+
+  // Merges the members' states, in a fixed order. Every thread of the block calls it, once. The first member
+  // holds the result.
+  template <class Pass, class State>
+  VC_DEVICE void merge(const Pass& pass, State& state) const {
+    merge_lanes(pass, state, min(size, 32));
+    if (size <= 32) return;
+    __shared__ State of_warp[kBlock / 32];
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = state;
+    __syncthreads();
+    if (member >= 32) return;
+    state = of_warp[threadIdx.x / 32 + (member & (size / 32 - 1))];
+    merge_lanes(pass, state, size / 32);
+  }
+
+ private:
+  template <class Pass, class State>
+  static VC_DEVICE void merge_lanes(const Pass& pass, State& state, int lanes) {
+#pragma unroll 1
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      State other;
+      VC_EACH(f, kFields<State>) field(other, f) = __shfl_xor_sync(~0u, field(state, f), distance);
+      state = pass.merge(state, other);
+    }
+  }
+};
+
+}  // namespace vc

@@ -1,0 +1,158 @@
+// What a header in states/ is written against, on either device.
+//
+// The device's real.h supplies `Real` (a float on CUDA, a vector of floats on the CPU), the arithmetic on it,
+// and `fetch`, which reads the per-row data of a `RowIndex`. Nothing is contracted or reordered by the
+// compiler, so a formula gives the bits that it spells out.
+//
+// A pass is a struct that is constructed from a vc_call. Both kinds have
+//
+//     using Inputs = Types<...>;
+//     static constexpr bool kColumns;   whether the column traversal is compiled too
+//     Row row(RowIndex) const;          whatever is constant along a row
+//
+// A reduction adds
+//
+//     struct State;                     only Reals
+//     static constexpr int kValues;
+//     float padding(int input) const;   an element that leaves a state as it is
+//     State identity() const;
+//     void absorb(State&, const Row&, const Real (&x)[inputs][N]) const;
+//     State merge(const State&, const State&) const;
+//     void finish(const State&, Real (&value)[kValues]) const;
+//
+// and a map, which writes one element of each output for each element of the inputs, adds
+//
+//     using Outputs = Types<...>;
+//     void apply(const Row&, const Real (&x)[inputs][N], Real (&y)[outputs][N]) const;
+#pragma once
+
+#include <stdint.h>
+
+#include "abi.h"
+
+#ifdef __CUDACC__
+#define VC_INLINE __host__ __device__ __forceinline__
+#define VC_DEVICE __device__ __forceinline__
+#define VC_UNROLL _Pragma("unroll")
+#define VC_LAMBDA
+#else
+#define VC_INLINE inline __attribute__((always_inline))
+#define VC_DEVICE VC_INLINE
+#define VC_UNROLL _Pragma("GCC unroll 16")
+#define VC_LAMBDA __attribute__((always_inline))
+#endif
+
+// A loop that is unrolled, so that arrays indexed by it stay in registers.
+#define VC_EACH(i, n) VC_UNROLL for (int i = 0; i < (n); ++i)
+
+#define VC_EXPORT extern "C" __attribute__((visibility("default")))
+#define VC_PASS(name, traversal, ...)                                           \
+  VC_EXPORT int64_t vc_##name(const vc_layout* layout, const vc_call* call) { \
+    return vc::traversal(__VA_ARGS__(*call), *layout, *call);                 \
+  }
+
+// Exports vc_<name>, and vc_<name>_merge, which merges `length` states for each of `rows` rows. These lie in
+// tensors[0] as [length, rows, fields].
+#define VC_REDUCTION(name, ...) VC_PASS(name, reduce, __VA_ARGS__) VC_PASS(name##_merge, merge, __VA_ARGS__)
+#define VC_MAP(name, ...) VC_PASS(name, map, __VA_ARGS__)
+
+namespace vc {
+
+using f32 = float;
+struct bf16 { uint16_t bits; };
+struct f16 { uint16_t bits; };
+
+constexpr float kInf = __builtin_huge_valf();
+constexpr float kNaN = __builtin_nanf("");
+constexpr float kLargest = 3.40282346638528859812e38f;
+constexpr float kLog2e = 1.44269504088896340736f;
+constexpr float kLn2 = 0.69314718055994530942f;
+
+template <int I, class T>
+struct Slot {
+  using Type = T;
+  static constexpr int kIndex = I;
+};
+
+template <class... Ts>
+struct Types {
+  static constexpr int kCount = sizeof...(Ts);
+
+  // Calls visit(Slot<i, the i-th type>{}) for each type.
+  template <class Visit>
+  static VC_DEVICE void each(Visit visit) { each_from<0, Visit, Ts...>(visit); }
+
+  static constexpr int bytes(int index) {
+    constexpr int sizes[] = {sizeof(Ts)...};
+    return sizes[index];
+  }
+
+  // The index of the first of the narrowest types.
+  static constexpr int narrowest() {
+    int best = 0;
+    for (int i = 1; i < kCount; ++i) best = bytes(i) < bytes(best) ? i : best;
+    return best;
+  }
+
+ private:
+  template <int I, class Visit, class First, class... Rest>
+  static VC_DEVICE void each_from(Visit& visit) {
+    visit(Slot<I, First>{});
+    if constexpr (sizeof...(Rest) > 0) each_from<I + 1, Visit, Rest...>(visit);
+  }
+};
+
+VC_INLINE constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+VC_INLINE constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+VC_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Where a line starts in each of the first N tensors.
+template <int N>
+VC_INLINE void locate(const vc_layout& layout, int64_t line, int64_t (&offset)[N]) {
+  VC_EACH(t, N) offset[t] = 0;
+  int dim = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (; dim + 1 < layout.ndim; ++dim) {
+    const int64_t rest = line / layout.size[dim], index = line - rest * layout.size[dim];
+    VC_EACH(t, N) offset[t] += index * layout.strides[t].line[dim];
+    line = rest;
+  }
+  VC_EACH(t, N) offset[t] += line * layout.strides[t].line[dim];
+}
+
+// The result that line * columns + column belongs to.
+VC_INLINE int64_t row_of(const vc_layout& layout, int64_t flat) {
+  return flat < layout.rows ? flat : layout.rows == 1 ? 0 : flat % layout.rows;
+}
+
+// Where a reduction leaves its results. Either pointer may be null.
+struct Sink {
+  float* state;
+  void* value;
+  int64_t value_type, rows;
+};
+
+VC_INLINE Sink sink_of(const vc_layout& layout, const vc_call& call) {
+  return {call.state, call.value, call.value_type, layout.rows};
+}
+
+// Runs `traverse(sink)`, which cuts each line into `splits` and leaves split s of line l and column c at
+// (s * lines + l) * columns + c. If that is several states for a row, they go to the scratch, and
+// `merge(states, parts)` follows. Returns what a pass returns.
+template <class Traverse, class Merge>
+int64_t reduce_in_parts(const vc_layout& layout, const vc_call& call, int64_t splits, int fields,
+                        Traverse traverse, Merge merge) {
+  const int64_t states = splits * layout.lines * layout.columns;
+  if (states == layout.rows) {
+    traverse(sink_of(layout, call));
+    return 0;
+  }
+  if (call.scratch_size < states * fields) return states * fields;
+  traverse(Sink{call.scratch, nullptr, VC_F32, states});
+  merge(call.scratch, states / layout.rows);
+  return 0;
+}
+
+}  // namespace vc

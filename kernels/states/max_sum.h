@@ -1,0 +1,45 @@
+// The normaliser of a softmax: the core of every softmax-like state.
+#pragma once
+
+namespace vc {
+
+// max(x) and the sum of the weights 2^((x - max) * rate), where rate is log2(e) / temperature.
+//
+// The two stay apart to the end: at max = 1e8, adding log(sum) to it would round the sum away.
+//
+// `max` is always finite, so that x - max is never inf - inf. The sum carries the special cases: it is 0 for
+// a row that is empty or all -inf, inf for a row with +inf, and NaN for a row with NaN.
+struct MaxSum {
+  Real max, sum;
+
+  static VC_DEVICE MaxSum empty() { return {splat(-kLargest), splat(0.0f)}; }
+
+  // The maximum once x has been seen too.
+  template <int N>
+  VC_DEVICE Real max_with(const Real (&x)[N]) const {
+    Real next = max;
+    VC_EACH(i, N) next = larger(next, x[i]);
+    return smaller(next, splat(kLargest));
+  }
+
+  // The factor by which every weight shrinks when the maximum rises to `next`.
+  VC_DEVICE Real decay(Real next, float rate) const { return exp2((max - next) * rate); }
+
+  template <int N>
+  VC_DEVICE void absorb(const Real (&x)[N], float rate) {
+    const Real next = max_with(x);
+    Real weights = exp2((x[0] - next) * rate);
+    VC_EACH(i, N - 1) weights += exp2((x[i + 1] - next) * rate);
+    *this = {next, fma(sum, decay(next, rate), weights)};
+  }
+
+  static VC_DEVICE MaxSum merge(const MaxSum& a, const MaxSum& b, float rate) {
+    const Real next = larger(a.max, b.max);
+    return {next, a.sum * a.decay(next, rate) + b.sum * b.decay(next, rate)};
+  }
+
+  // amount / sum, or 0 where there is no weight to share it among.
+  VC_DEVICE Real per_weight(Real amount) const { return select(sum == 0.0f, splat(0.0f), amount / sum); }
+};
+
+}  // namespace vc

@@ -1,0 +1,51 @@
+"""Decides between a native library and the plain-torch backend."""
+
+import ctypes
+import functools
+import os
+import warnings
+
+import torch
+
+from vcollect._backend import build
+from vcollect._backend.kernels import NATIVE_DTYPES
+
+_warned: set[str] = set()
+
+
+def setting() -> str | None:
+    """The value of VCOLLECT_BACKEND."""
+    try:
+        # `os.environ.get` raises and catches a KeyError for an unset name, which is a tenth of a small call.
+        value = os.environ._data.get(b"VCOLLECT_BACKEND")  # type: ignore[attr-defined]
+    except AttributeError:
+        return os.environ.get("VCOLLECT_BACKEND")
+    return None if value is None else os.fsdecode(value)
+
+
+@functools.cache
+def library(
+    kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.device, choice: str | None
+) -> ctypes.CDLL | None:
+    """The native library for these inputs, or None for plain torch. `choice` is the `setting()`."""
+    if choice not in (None, "", "native", "torch"):
+        raise ValueError(f"VCOLLECT_BACKEND is {choice!r}; expected 'native', 'torch' or nothing")
+    has_kernels = device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
+    if choice == "torch" or not has_kernels or any(dtype not in NATIVE_DTYPES for dtype in dtypes):
+        return None
+    try:
+        return build.load(kernel, dtypes, device)
+    except build.BuildError as error:
+        if choice == "native":
+            raise
+        if device.type not in _warned:
+            _warned.add(device.type)
+            message = f"vcollect is using its slower plain-torch backend on {device.type}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
+
+
+def backend_name(device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
+    """What serves such an input: "cuda", "cpu" or "torch". Builds a library to find out."""
+    device = torch.empty(0, device=device).device
+    return "torch" if library("logsumexp", (dtype,), device, setting()) is None else device.type

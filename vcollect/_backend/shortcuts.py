@@ -1,0 +1,70 @@
+"""Repeats a small reduction without checking or planning it again.
+
+A small call is all overhead: checks and planning take several times as long as the launch. Both depend only
+on the options and on the tensors' shapes, strides, dtypes and devices, so a call that matches an earlier one
+in all of these goes straight to its plan.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from vcollect._backend import native
+from vcollect._backend.kernels import Options
+from vcollect._backend.selection import setting
+from vcollect._backend.torch_private import in_forward_ad, needs_dispatcher
+
+_CAPACITY = 4096
+
+
+class _Shortcut(NamedTuple):
+    plan: native.Plan
+    options: Options
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+_known: dict[Hashable, _Shortcut] = {}
+
+
+def attempt(
+    call: tuple[object, ...], inputs: tuple[torch.Tensor, ...]
+) -> tuple[torch.Tensor | None, Hashable]:
+    """The result if an equal call was remembered, and otherwise the key to `remember` this one under.
+
+    `call` is the operation's name and options. The key is None if anything has to watch the call.
+    """
+    if needs_dispatcher(inputs) or in_forward_ad():
+        return None, None
+    key = (*call, setting())
+    try:
+        for x in inputs:
+            if x.requires_grad and torch.is_grad_enabled():
+                return None, None
+            key += (x.shape, x.stride(), x.dtype, x.device)
+        shortcut = _known.get(key)
+    except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides
+        return None, None
+    if shortcut is None:
+        return None, key
+    plan, options, dtype, shape = shortcut
+    value = torch.empty(shape, dtype=dtype, device=plan.device)
+    plan.run(inputs, (), options, value)
+    return value, None
+
+
+def remember(
+    key: Hashable,
+    kernel: str,
+    inputs: tuple[torch.Tensor, ...],
+    dims: tuple[int, ...],
+    options: Options,
+    value: torch.Tensor,
+) -> None:
+    """Notes that the call under `key` is just this reduction of its own inputs, and that it gave `value`."""
+    plan = native.plan(kernel, "reduce", inputs, dims)
+    if plan is not None:
+        if len(_known) >= _CAPACITY:
+            _known.clear()
+        _known[key] = _Shortcut(plan, options, value.dtype, tuple(value.shape))

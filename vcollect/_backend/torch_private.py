@@ -1,0 +1,26 @@
+"""The private torch API that the backend needs. The public routes cost more than a whole small call."""
+
+import torch
+from torch.autograd import forward_ad
+
+_DENSE = (torch.Tensor, torch.nn.Parameter)
+
+
+def cuda_stream(device: int) -> int:
+    """The handle of the current stream."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
+    """Whether a tracer, a mode or a tensor's own type has to see the call, which raw pointers would hide."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if type(tensor) not in _DENSE or tensor.is_neg() or tensor._is_zerotensor():
+            return True
+    return False
+
+
+def in_forward_ad() -> bool:
+    """Whether a tensor may carry a tangent, which `requires_grad` does not show."""
+    return forward_ad._current_level >= 0

@@ -1,0 +1,1 @@
+"""One file for each operation. Each reads as its recipe: check, local state, exchange, merge."""

@@ -1,0 +1,128 @@
+"""The exchange behind `checked()`: each rank sends a fixed-size header with its facts or its error."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from vcollect._ranks import collectives
+
+Facts = dict[str, object]
+Mesh = Sequence[ProcessGroup | None]
+Fault = tuple[str, str, list[int]]
+"""The name of an exception, a message, and the ranks that raised it."""
+
+_HEADER_BYTES = 2048
+_MESSAGE_CHARACTERS = 900
+_ERRORS = {error.__name__: error for error in (TypeError, ValueError, IndexError)}
+
+
+def exchange(
+    operation: str,
+    mesh: Mesh,
+    data: object,
+    facts: Sequence[Facts],
+    error: Exception | None,
+    advice: str = "",
+) -> None:
+    """Raises on every rank if any has an `error`, or if the ranks of a group differ in its `facts`."""
+    axes = [(group, agreed) for group, agreed in zip(mesh, facts, strict=True) if group is not None]
+    if not axes:
+        if error is not None:
+            raise error
+        return
+    # What the second axis finds is news to the rest of the first, so that one goes again.
+    if len(axes) == 2:
+        axes.append((axes[0][0], {}))
+    faults = []
+    if error is not None:
+        kind = next(name for name, base in _ERRORS.items() if isinstance(error, base))
+        faults = [(kind, str(error), [dist.get_rank()])]
+    for group, agreed in axes:
+        header = {"the operation": operation, **{name: _summary(value) for name, value in agreed.items()}}
+        headers = _gather_json([_fit(faults), {} if faults else header], group, _device(group, data))
+        faults = _join([fault for theirs, _ in headers for fault in theirs]) or _disagreement(
+            [theirs for _, theirs in headers], dist.get_process_group_ranks(group), advice
+        )
+    if faults:
+        text = "; ".join(f"{_name(ranks)}: {message}" if ranks else message for _, message, ranks in faults)
+        raise _ERRORS[faults[0][0]](f"{operation}: {text}") from error
+
+
+def _join(faults: list[Fault]) -> list[Fault]:
+    """One fault for each message, with all of its ranks."""
+    ranks_of: dict[tuple[str, str], set[int]] = {}
+    for kind, message, ranks in faults:
+        ranks_of.setdefault((kind, message), set()).update(ranks)
+    return [(kind, message, sorted(ranks)) for (kind, message), ranks in ranks_of.items()]
+
+
+def _fit(faults: list[Fault]) -> list[Fault]:
+    """As many of the faults as a header has room for, and at least one."""
+    kept = [
+        (kind, message.encode("ascii", "replace").decode()[:_MESSAGE_CHARACTERS], ranks[:16])
+        for kind, message, ranks in faults
+    ]
+    while len(kept) > 1 and len(json.dumps(kept)) > _HEADER_BYTES - 16:
+        kept.pop()
+    return kept
+
+
+def _disagreement(headers: list[dict[str, Any]], ranks: list[int], advice: str) -> list[Fault]:
+    for name in headers[0]:
+        camps: list[tuple[Any, list[int]]] = []
+        for rank, header in zip(ranks, headers, strict=True):
+            camp = next((camp for camp in camps if _same(camp[0], header.get(name))), None)
+            if camp is None:
+                camps.append((header.get(name), [rank]))
+            else:
+                camp[1].append(rank)
+        if len(camps) > 1:
+            views = ", ".join(f"{_show(value)} on {_name(members)}" for value, members in camps[:8])
+            return [("ValueError", f"the ranks disagree on {name}: {views}{advice}", [])]
+    return []
+
+
+def _summary(value: object) -> object:
+    """A fact in a few characters. A tensor gives a sum weighted by position, and how far off that may be."""
+    if not isinstance(value, torch.Tensor):
+        return str(value)[:200]
+    flat = value.detach().reshape(-1).cpu()
+    if not flat.is_floating_point():
+        return f"checksum {int((flat.long() * (torch.arange(len(flat)) * 2654435762 + 1)).sum()) % 2**64:x}"
+    weighted = flat.double().nan_to_num(1, 2, -3) * (torch.arange(len(flat)) * 7919 % 1009 / 1009 + 0.5)
+    # Ranks may round differently on their way to the same gradient.
+    return [weighted.sum().item(), 1e-5 * weighted.norm().item()]
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return bool(abs(a[0] - b[0]) <= max(a[1], b[1]))
+    return bool(a == b)
+
+
+def _show(value: Any) -> str:
+    return f"checksum {value[0]:.9g}" if isinstance(value, list) else str(value)
+
+
+def _name(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:16])) + (", ..." if len(ranks) > 16 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+def _device(group: ProcessGroup, data: object) -> torch.device:
+    """Where a header has to be for the group to carry it, whatever device a bad argument is on."""
+    backend = str(dist.get_backend(group))
+    if "nccl" not in backend or "gloo" in backend or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return data.device if isinstance(data, torch.Tensor) and data.is_cuda else torch.device("cuda")
+
+
+def _gather_json(value: object, group: ProcessGroup, device: torch.device) -> list[Any]:
+    """Every rank's value. The size is fixed, so the collective matches whatever the ranks disagree on."""
+    text = bytearray(json.dumps(value).encode().ljust(_HEADER_BYTES))
+    gathered = collectives.gather(torch.frombuffer(text, dtype=torch.uint8).to(device), group)
+    return [json.loads(row.tobytes()) for row in gathered.cpu().numpy()]
