@@ -79,12 +79,13 @@ def library_path(kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.dev
 
 def all_libraries(targets: Iterable[Target]) -> list[Library]:
     """Every kernel in every pairing of dtypes, for each of `targets`."""
-    return [
-        Library(name, dtypes, target)
-        for target in targets
+    variants = [
+        (name, dtypes)
         for name, kernel in KERNELS.items()
         for dtypes in itertools.product(NATIVE_DTYPES, repeat=kernel.inputs)
     ]
+    variants.append(("read_all", (torch.float32,)))  # the ceiling that `vcollect bench` measures
+    return [Library(name, dtypes, target) for target in targets for name, dtypes in variants]
 
 
 def build_missing(
