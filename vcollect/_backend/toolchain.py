@@ -163,7 +163,10 @@ def _find_nvcc(target: Target) -> Compiler:
         else:
             usable.append((nvcc, release[1], int(release[2])))
     if not usable:
-        raise MissingToolError(f"no usable nvcc ({'; '.join(rejected)}): {_INSTALL_NVCC}")
+        raise MissingToolError(
+            f"no usable nvcc ({'; '.join(rejected)}): "
+            f"set CUDA_HOME to a CUDA toolkit that supports {target.arch} and the driver"
+        )
 
     nvcc, version, major = min(usable, key=lambda found: (found[0] != _chosen_nvcc(), found[2] != wanted))
     command = [str(nvcc), "-ccbin", _host_compiler()]
