@@ -49,7 +49,6 @@ def save_as_if_from_a_gpu(path):
 
 READABLE = {
     "pt": lambda path: torch.save(P, path),
-    "old pt": lambda path: torch.save(P, path, _use_new_zipfile_serialization=False),
     "from a GPU": save_as_if_from_a_gpu,
     "parameter": lambda path: torch.save(torch.nn.Parameter(P), path),
     "transposed": lambda path: torch.save(P.T.contiguous().T, path),
@@ -85,6 +84,13 @@ def test_log_probabilities():
     assert_verified("kl_div", "p.pt", "log_q.pt", "--log-target", value=kl(P, Q))
     assert_refused(vcollect("verify", "kl_div", "log_p.pt", "q.pt"), "log_p.pt", "at [0, 0]", "--log-input")
     assert_refused(vcollect("verify", "kl_div", "p.pt", "log_q.pt"), "log_q.pt", "--log-target")
+
+
+@pytest.mark.parametrize(("p", "log_q", "value"), [(0, -1e9, 0), (0, -2000, math.inf), (1e-38, -110, 0)])
+def test_a_log_target_that_is_masked_or_underflows(p, log_q, value):
+    torch.save(torch.tensor([[p, 1.0]]), "p.pt")
+    torch.save(torch.tensor([[log_q, 0.0]]), "log_q.pt")
+    assert_verified("kl_div", "p.pt", "log_q.pt", "--log-target", value=value)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +153,7 @@ UNREADABLE = {
     "empty": (Path.touch, "is empty"),
     "text": (lambda path: path.write_text("0.1,0.9\n"), "not a .pt or .npy file"),
     "cut pt": (truncated("pt", -100), "truncated"),
-    "cut old pt": (truncated("old pt", -100), "truncated"),
+    "old pt": (lambda path: torch.save(P, path, _use_new_zipfile_serialization=False), "before 1.6"),
     "cut npy": (truncated("npy", -100), "truncated"),
     "cut npy header": (truncated("npy", 30), "truncated"),
     "npz": (save_npz, ".npz archive"),
@@ -155,7 +161,7 @@ UNREADABLE = {
     "list": (lambda path: torch.save([P, Q], path), "type list"),
     "module": (lambda path: torch.save(torch.nn.ReLU(), path), "pickled torch.nn.modules.activation.ReLU"),
     "array in a pt": (lambda path: torch.save(P.numpy(), path), "pickled numpy"),
-    "plain pickle": (lambda path: path.write_bytes(pickle.dumps(P)), "pickled"),
+    "plain pickle": (lambda path: path.write_bytes(pickle.dumps(P)), "plain pickle"),
     "code in a pt": (lambda path: torch.save(LeavesAMark(), path), "pickled"),
     "code in an npy": (lambda path: save_npy(np.array([LeavesAMark()]), path), "pickled objects"),
     "integer array": (lambda path: save_npy(np.ones((5, 37), np.int64), path), "int64"),

@@ -19,17 +19,13 @@ sys.exit(main())
 """
 
 
-@pytest.mark.parametrize(
-    ("device", "nproc", "transport"),
-    [("cpu", 4, "gloo"), pytest.param("cuda", 2, "nccl", marks=pytest.mark.gpu)],
-)
-def test_verify_passes_under_torchrun_and_one_rank_prints(device, nproc, transport):
-    finished = torchrun(
-        nproc, "-m", "vcollect", "verify", "--device", device, "--json", env={"NCCL_DEBUG": "NONE"}
-    )
+def test_verify_passes_under_torchrun_and_one_rank_prints(device):
+    quiet = {"NCCL_DEBUG": "NONE"}  # NCCL logs to stdout
+    finished = torchrun(2, "-m", "vcollect", "verify", "--device", device, "--json", env=quiet)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     report = json.loads(finished.stdout)
-    assert (report["ok"], report["ranks"], report["transport"]) == (True, nproc, transport)
+    assert (report["ok"], report["ranks"]) == (True, 2)
+    assert report["transport"] == {"cpu": "gloo", "cuda": "nccl"}[device]
 
 
 def verify_on_two_ranks(program, files):

@@ -63,8 +63,8 @@ def _read(path: str) -> object:
         if magic.startswith(ZIP_MAGIC):
             _check_archive(path)
             return _read_pt(path)
-        if magic.startswith(PICKLE_MAGIC):
-            return _read_pt(path)
+    if magic.startswith(PICKLE_MAGIC):  # recent versions of torch cannot read either with weights_only
+        raise UsageError(f"{path} is a plain pickle, or in the format of torch before 1.6: {HOW_TO_SAVE}")
     raise UsageError(f"{path} is not a .pt or .npy file: {HOW_TO_SAVE}")
 
 
@@ -102,7 +102,7 @@ def _read_pt(path: str) -> object:
             raise UsageError(
                 f"{path} holds a pickled {found[1]}, which is not loaded: {HOW_TO_SAVE}"
             ) from None
-        if isinstance(error, pickle.UnpicklingError) or "magic number" in str(error):
+        if isinstance(error, pickle.UnpicklingError):
             raise UsageError(
                 f"{path} is damaged, or pickled in a way that is not loaded: {HOW_TO_SAVE}"
             ) from None

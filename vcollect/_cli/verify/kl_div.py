@@ -12,8 +12,10 @@ from torch import Tensor
 import vcollect as vc
 from vcollect._cli.errors import UsageError
 from vcollect._cli.output import shape_text
-from vcollect._cli.verify.checks import ATOL, Case, Dims, Split
+from vcollect._cli.verify.checks import ATOL, RTOL, UNDERFLOW, Case, Dims, Split
 from vcollect._cli.verify.files import load_floats, reject_where
+
+MASKED = -1e4  # a log-probability at or below this stands for a probability of 0
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -72,9 +74,11 @@ def _case(name: str, p: Tensor, q: Tensor, *, log_input: bool = False, log_targe
 
     def reference(p: Tensor, q: Tensor) -> Tensor:
         # Where the target is 0 torch gives NaN, and vcollect 0. Two probabilities of 1 give 0 in both.
-        zero = q == (-math.inf if log_target else 0)
+        zero = q <= MASKED if log_target else q == 0
         log_p = p.masked_fill(zero, 0) if log_input else p.masked_fill(zero, 1).log()
         q = q.masked_fill(zero, 0 if log_target else 1)
+        if log_target:  # exp(q) must not underflow: times the infinite log of p = 0, that would be NaN
+            q = q + (q.clamp(min=-700) - q).detach()
         return F.kl_div(log_p, q, reduction="batchmean", log_target=log_target)
 
     def gradient_sizes(
@@ -82,7 +86,10 @@ def _case(name: str, p: Tensor, q: Tensor, *, log_input: bool = False, log_targe
     ) -> list[Tensor]:
         # The target's gradient is log q - log p + 1, times q for a log target. It can cancel to nothing.
         one = upstream / batch * (inputs[1].exp() if log_target else 1)
-        return [gradients[0].abs(), gradients[1].abs() + one]
+        of_input = gradients[0].abs()
+        if log_target and not log_input:  # the input's is -exp(q) / p, which magnifies an underflow of exp(q)
+            of_input += (UNDERFLOW / RTOL / inputs[0]).nan_to_num(posinf=0)
+        return [of_input, gradients[1].abs() + one]
 
     # Rounding grows with the rows summed. A row that is not normalised counts as many rows as its mass.
     rows = (q.double().exp() if log_target else q.double()).sum(-1).clamp(min=1).sum().item()
