@@ -68,6 +68,10 @@ constexpr float kLargest = 3.40282346638528859812e38f;
 constexpr float kLog2e = 1.44269504088896340736f;
 constexpr float kLn2 = 0.69314718055994530942f;
 
+// No accumulator takes more steps than this in a row. Beside one dominant term, each step can lose 6e-8 in the
+// same direction, and 64 of them exceed the stated accuracy.
+constexpr int kMaxSteps = 32;
+
 template <int I, class T>
 struct Slot {
   using Type = T;

@@ -1,8 +1,19 @@
-// A state seen as its fields, which is all that a traversal knows of it. Include a real.h first.
+// Helpers for states, over either device's Real. Include a real.h first.
 #pragma once
 
 namespace vc {
 
+// The sum of term(i) over [Begin, End), pairwise.
+template <int End, int Begin = 0, class Term>
+VC_DEVICE Real sum_of(const Term& term) {
+  if constexpr (End - Begin == 1) {
+    return term(Begin);
+  } else {
+    return sum_of<(Begin + End) / 2, Begin>(term) + sum_of<End, (Begin + End) / 2>(term);
+  }
+}
+
+// A traversal knows a state only as its fields.
 template <class State>
 constexpr int kFields = sizeof(State) / sizeof(Real);
 

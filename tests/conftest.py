@@ -1,5 +1,14 @@
+import os
+
 import pytest
 import torch
+
+from vcollect._backend import plain
+
+pytest.register_assert_rewrite("harness")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2)  # enough to reach the threaded code, without every worker taking every core
 
 
 def pytest_runtest_setup(item):
@@ -9,4 +18,21 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    return request.param
+
+
+@pytest.fixture
+def native_only(monkeypatch):
+    """Fails the test if the plain-torch backend runs, for whatever reason."""
+    monkeypatch.setenv("VCOLLECT_BACKEND", "native")
+    for name in ("local_state", "merge", "map_into"):
+        monkeypatch.setattr(plain, name, lambda *_: pytest.fail("the plain-torch backend ran"))
+
+
+@pytest.fixture(params=["native", "torch"])
+def backend(request, monkeypatch):
+    if request.param == "native":
+        request.getfixturevalue("native_only")
+    else:
+        monkeypatch.setenv("VCOLLECT_BACKEND", "torch")
     return request.param

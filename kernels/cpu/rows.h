@@ -16,6 +16,7 @@ template <int N>
 struct RowWalk {
   const vc_layout& layout;
   int64_t line, split, begin, end, start[N];
+  bool dense = true;
 
   RowWalk(const vc_layout& layout, int64_t task)
       : layout(layout),
@@ -24,13 +25,15 @@ struct RowWalk {
         begin(split * kRowSplit),
         end(least(begin + kRowSplit, layout.length)) {
     locate(layout, line, start);
+    VC_EACH(t, N) dense &= layout.strides[t].step == 1;
   }
+
+  // How many elements make the most steps that one accumulator may take.
+  int64_t span() const { return kMaxSteps * kLanes * (dense ? kRowBatch : 1); }
 
   // Calls visit(batch) over the positions [from, to): whole batches while they are dense, then single vectors.
   template <class Visit>
   VC_INLINE void each_batch(int64_t from, int64_t to, Visit visit) const {
-    bool dense = true;
-    VC_EACH(t, N) dense &= layout.strides[t].step == 1;
     for (; dense && from + kRowBatch * kLanes <= to; from += kRowBatch * kLanes) {
       Batch<N, kRowBatch> batch{{}, {}, {}, kLanes};
       VC_EACH(t, N) batch.offset[t] = start[t] + from, batch.step[t] = 1, batch.stride[t] = kLanes;
@@ -65,7 +68,7 @@ void reduce_rows(const Pass& pass, const vc_layout& layout, const vc_call& call,
   in_parallel(call, layout.lines * row_splits(layout), layout.lines * layout.length, [&](int64_t task) {
     const RowWalk<Pass::Inputs::kCount> walk(layout, task);
     const auto row = pass.row({row_of(layout, walk.line)});
-    const auto lanes = fold(pass, walk.begin, walk.end, 2 * kMaxSteps * kLanes, [&](int64_t from, int64_t to) {
+    const auto lanes = fold(pass, walk.begin, walk.end, walk.span(), [&](int64_t from, int64_t to) {
       auto state = pass.identity();
       walk.each_batch(from, to, [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, state, row, call, batch); });
       return state;

@@ -5,9 +5,6 @@
 
 namespace vc {
 
-// No accumulator takes more steps than this in a row: rounding error grows with each.
-constexpr int kMaxSteps = 64;
-
 // Calls run(task) for each task. `elements` is the size of the whole job: waking threads for a small one costs
 // more than they save.
 template <class Run>

@@ -7,9 +7,6 @@ namespace vc {
 
 constexpr int kLog2Block = 8, kBlock = 1 << kLog2Block;
 
-// No accumulator takes more steps than this in a row: rounding error grows with each.
-constexpr int kMaxSteps = 64;
-
 // Long rows are split until the work fills the device this many times, so that its last wave is a small part.
 constexpr int kWaves = 4;
 

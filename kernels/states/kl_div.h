@@ -87,8 +87,7 @@ struct KlSum : KlPointwise<X, T> {
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[2][N]) const {
     Real term[N];
     this->terms(x, term);
-    VC_EACH(i, N - 1) term[0] += term[i + 1];
-    state.sum += term[0];
+    state.sum += sum_of<N>([&](int i) VC_LAMBDA { return term[i]; });
   }
 
   VC_DEVICE State merge(const State& a, const State& b) const { return {a.sum + b.sum}; }

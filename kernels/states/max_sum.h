@@ -28,8 +28,7 @@ struct MaxSum {
   template <int N>
   VC_DEVICE void absorb(const Real (&x)[N], float rate) {
     const Real next = max_with(x);
-    Real weights = exp2((x[0] - next) * rate);
-    VC_EACH(i, N - 1) weights += exp2((x[i + 1] - next) * rate);
+    const Real weights = sum_of<N>([&](int i) VC_LAMBDA { return exp2((x[i] - next) * rate); });
     *this = {next, fma(sum, decay(next, rate), weights)};
   }
 

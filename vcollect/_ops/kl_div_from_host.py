@@ -57,7 +57,7 @@ def kl_div_from_host(
     result = torch.empty_like(input, dtype=call.dtype) if reduction == "none" else None
     total = torch.zeros((), dtype=torch.float64, device=gpu)
     # In the order of memory, a chunk of a dense tensor is one run of bytes.
-    order = sorted(range(input.ndim), key=lambda dim: -max(input.stride(dim), target.stride(dim)))
+    order = sorted(range(input.ndim), key=lambda dim: -max(input.stride()[dim], target.stride()[dim]))
     elements = _CHUNK_BYTES // call.dtype.itemsize
     for index, chunk in _stream((input.permute(order), target.permute(order)), elements, gpu):
         part = call._replace(dims=tuple(range(chunk[0].ndim)))

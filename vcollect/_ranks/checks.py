@@ -54,7 +54,7 @@ def active() -> bool:
 
 
 def raises_on_data(data: torch.Tensor) -> bool:
-    """Whether a fault that only the data shows raises. If not, it gives NaN: looking would wait for the GPU."""
+    """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU."""
     return active() or (data.device.type == "cpu" and not torch.compiler.is_compiling())
 
 

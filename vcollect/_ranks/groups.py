@@ -25,7 +25,7 @@ def optional(group: Group | None, name: str = "group") -> ProcessGroup | None:
 
 
 def required(group: Group | None) -> ProcessGroup | None:
-    """Resolves a group that has no default. Torch reads None as the world, so a guess could be silently wrong."""
+    """Resolves a group that has no default. Torch reads None as the world, so a guess could be wrong."""
     if group is None and dist.is_initialized() and dist.get_world_size() > 1:
         raise ValueError("group is None; pass a group, such as torch.distributed.group.WORLD for all ranks")
     return optional(group)

@@ -1,8 +1,8 @@
 """The plain-torch backend, for float64, other devices, and machines with no compiler.
 
 Each module here is the twin of a header in kernels/states/, with the same passes and the same state, so ranks
-may differ in their backend. A twin sees its inputs as [rows, length] in the dtype of the state, and a state as
-a sequence of fields. It has `local_state`, `merge` and `finish`, and a function for each map.
+may differ in their backend. A twin sees its inputs as [rows, length] in the dtype of the state, and a state
+as a sequence of fields. It has `local_state`, `merge` and `finish`, and a function for each map.
 """
 
 import math

@@ -1,0 +1,158 @@
+"""The operations among torch's other features."""
+
+import sys
+
+import pytest
+import torch
+from harness import Draw
+from real_ranks import run_launcher
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import vcollect as vc
+
+OPERATIONS = {
+    "logsumexp of rows": lambda x: vc.logsumexp(x, 1),
+    "logsumexp of columns": lambda x: vc.logsumexp(x, 0),
+    "logsumexp of everything": lambda x: vc.logsumexp(x, (0, 1)),
+    "kl_div": lambda x: vc.kl_div(x, x.flip(0).sigmoid()),
+    "kl_div terms": lambda x: vc.kl_div(x, x.flip(0).sigmoid(), reduction="none"),
+}
+
+
+@pytest.fixture(params=OPERATIONS)
+def operation(request):
+    return OPERATIONS[request.param]
+
+
+def with_gradient(operation, x):
+    x = x.detach().requires_grad_()
+    value = operation(x)
+    return value.detach(), torch.autograd.grad(value.square().sum(), x)[0]
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_double_backward_raises_rather_than_giving_0(device, backend, operation):
+    x = Draw(0, device).normal(4, 9).requires_grad_()
+    (gradient,) = torch.autograd.grad(operation(x).sum(), x, create_graph=True)
+    assert_same_bits(gradient, torch.autograd.grad(operation(x).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="does not support double backward"):
+        (gradient.square().sum() + x.sum()).backward()
+
+
+def test_a_tangent_is_not_silently_dropped(operation):
+    x = Draw(0).normal(4, 9)
+    operation(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        operation(forward_ad.make_dual(x, x))
+
+
+def test_an_input_changed_before_backward_is_noticed(device):
+    x = Draw(0, device).normal(4, 9).requires_grad_() * 1
+    value = vc.logsumexp(x, 1)
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.sum().backward()
+
+
+def test_the_result_may_be_changed_in_place(device, backend, operation):
+    x = Draw(0, device).normal(4, 9)
+    assert_same_bits(
+        with_gradient(lambda x: operation(x).mul_(2), x), with_gradient(lambda x: operation(x) * 2, x)
+    )
+
+
+def test_autocast_and_default_dtype_change_nothing(device, backend, operation):
+    x = Draw(0, device).normal(4, 9)
+    expected = with_gradient(operation, x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast(device, torch.bfloat16):
+            assert_same_bits(with_gradient(operation, x), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_tracer_sees_the_call(device, native_only, operation):
+    x, other = Draw(0, device).normal(2, 4, 9)
+    operation(x)
+    assert_same_bits(make_fx(operation)(x)(other), operation(other))
+
+
+def test_a_lazily_negated_view_is_read_with_its_sign(device, native_only):
+    z = torch.view_as_complex(Draw(0, device).normal(4, 9, 2))
+    vc.logsumexp(z.imag, 1)
+    torch.testing.assert_close(vc.logsumexp(z.conj().imag, 1), (-z.imag).logsumexp(1))
+
+
+def test_meta_tensors_give_shapes(operation):
+    assert operation(torch.empty(4, 9, device="meta")).shape == operation(torch.ones(4, 9)).shape
+
+
+def test_repeats_and_thread_counts_give_the_same_bits(device, native_only, operation):
+    x = Draw(0, device).normal(5, 70001)
+    expected, threads = with_gradient(operation, x)[0], torch.get_num_threads()
+    flipped = x.flip(0).sigmoid()
+    total = vc.kl_div(x, flipped)
+    try:
+        for count in (1, 3, 2):
+            torch.set_num_threads(count)
+            assert_same_bits(vc.kl_div(x, flipped), total)
+    finally:
+        torch.set_num_threads(threads)
+    for _ in range(20):
+        assert_same_bits(operation(x), expected)
+
+
+@pytest.mark.gpu
+def test_kernels_run_on_the_current_stream_and_never_wait(native_only, operation):
+    x = Draw(0, "cuda").normal(5, 70001)
+    expected = with_gradient(operation, x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = torch.zeros_like(x)
+        torch.cuda._sleep(50_000_000)
+        late.copy_(x)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            actual = with_gradient(operation, late)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert_same_bits(actual, expected)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_on_new_data(native_only, operation):
+    static, fresh = Draw(0, "cuda").normal(2, 8, 70000).clone()
+    expected = with_gradient(operation, fresh)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = with_gradient(operation, static)
+    static.copy_(fresh)
+    graph.replay()
+    assert_same_bits(actual, expected)
+
+
+def test_without_a_compiler_plain_torch_runs_after_one_warning(tmp_path, monkeypatch):
+    program = """
+import os, warnings, torch, vcollect as vc
+x = torch.rand(3, 4)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    torch.testing.assert_close(vc.logsumexp(x, 1), x.logsumexp(1))
+    assert vc.kl_div(x, x, log_input=False) == 0
+print(*(warning.message for warning in caught), sep="\\n")
+os.environ["VCOLLECT_BACKEND"] = "native"
+vc.logsumexp(x, 1)
+"""
+    for name in ("CXX", "VCOLLECT_BACKEND"):
+        monkeypatch.delenv(name, raising=False)
+    bare = {"PATH": str(tmp_path), "VCOLLECT_CACHE_DIR": str(tmp_path / "cache")}
+    result = run_launcher([sys.executable, "-c", program], env=bare)
+    assert result.stdout.count("plain-torch backend") == 1
+    assert "install" in result.stdout.lower()
+    assert "MissingToolError" in result.stderr
