@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from types import FrameType
 
 # Seconds that a cancelled coroutine gets to unwind before it is left behind.
 GRACE = 2.0
+
+# Seconds between checks for Ctrl-C. A signal that lands on another thread does not end the owner's wait.
+_SIGNAL_INTERVAL = 0.1
 
 # The inboxes of parked threads, by process id: a forked child inherits the list but not the threads.
 _parked: dict[int, list[SimpleQueue[Coroutine]]] = {}
@@ -81,11 +86,14 @@ class Coroutine:
         return None if self._thread_id is None else sys._current_frames().get(self._thread_id)
 
     def _hear_back(self, timeout: float | None) -> bool:
-        try:
-            self._to_owner.get(timeout=timeout)
-        except Empty:
-            return False
-        return True
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                self._to_owner.get(timeout=min(left, _SIGNAL_INTERVAL))
+            except Empty:
+                continue
+            return True
+        return False
 
     def _join(self) -> bool:
         while not self.finished and self._hear_back(GRACE):

@@ -7,13 +7,14 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from types import FrameType
 
 import torch
 
-_VIRTUAL = os.path.dirname(__file__) + os.sep
-_VCOLLECT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (_VIRTUAL, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
+_VIRTUAL = f"{Path(__file__).parent}{os.sep}"
+_VCOLLECT = f"{Path(__file__).parents[1]}{os.sep}"
+_PLUMBING = (_VIRTUAL, f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__)
 _RANK_ENTRY = _VIRTUAL + "_run.py"
 
 

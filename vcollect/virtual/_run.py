@@ -64,7 +64,7 @@ def run(
     _check_arguments(fn, world_size, args, kwargs, timeout)
     with _exclusive():
         programs = [_bind(fn, args, kwargs or {}) for _ in range(world_size)]
-        return _run_world(programs, None if timeout is None else min(float(timeout), threading.TIMEOUT_MAX))
+        return _run_world(programs, None if timeout is None else float(timeout))
 
 
 def _run_world(programs: Sequence[Callable[[], T]], timeout: float | None) -> list[T]:

@@ -79,12 +79,17 @@ def _moved(what: str) -> RuntimeError:
 def _lookup(module_name: str, path: str) -> Any:
     """A private name of a module that is too slow to import on spec, or None if it is not imported."""
     module = sys.modules.get(module_name)
-    if module is None:
+    # A rank can be stopped halfway through an import.
+    if module is None or getattr(module.__spec__, "_initializing", False):
         return None
+    return _require(module, path)
+
+
+def _require(module: ModuleType, path: str) -> Any:
     try:
         return operator.attrgetter(path)(module)
     except AttributeError:
-        raise _moved(f"{module_name}.{path}") from None
+        raise _moved(f"{module.__name__}.{path}") from None
 
 
 # Process groups
@@ -213,6 +218,7 @@ def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
     settings.apply()
     _registry.clear_this_thread()
     _this_thread.identity = identity
+    autocast_dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
     try:
         # On exit this guard restores the grad mode and the dispatch keys, autocast's among them.
         with torch.inference_mode(False):
@@ -220,17 +226,22 @@ def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
     finally:
         _this_thread.identity = None
         torch.set_default_device(None)
+        for device, dtype in autocast_dtypes.items():
+            torch.set_autocast_dtype(device, dtype)
         _registry.clear_this_thread()
-        if _DTENSOR in sys.modules:
+        if _lookup(_DTENSOR, "DTensor") is not None:
             _clear_dtensor_caches()
 
 
 def _clear_dtensor_caches() -> None:
     # They are unbounded and keyed by meshes, and no later rank has an equal mesh.
     _lookup(_DTENSOR, "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding").cache_clear()
-    _lookup("torch", "_C._clear_DTensor_sharding_propagator_cache")()
+    _require(torch, "_C._clear_DTensor_sharding_propagator_cache")()
     _lookup(f"{_DTENSOR}._redistribute", "_gen_transform_infos.cache_clear")()
     _lookup(f"{_DTENSOR}._redistribute", "clear_redistribute_planner_cache")()
+    topology = _lookup(f"{_DTENSOR}._collective_utils", "MeshTopoInfo.build_from_mesh")
+    if hasattr(topology, "cache_clear"):  # not cached in torch 2.11
+        topology.cache_clear()
 
 
 class _Registry:
@@ -399,8 +410,8 @@ def _force_eager(undo: contextlib.ExitStack) -> None:
     """Switch ``torch.compile`` off. Ranks would share compiled code, with the first one's rank baked in."""
 
     def switch_off(dynamo: Any) -> None:
-        undo.callback(setattr, dynamo, "_stance", _lookup(_DYNAMO, "_stance"))
-        dynamo._stance = _lookup(_DYNAMO, "DynamoStance")("force_eager")
+        undo.callback(setattr, dynamo, "_stance", _require(dynamo, "_stance"))
+        dynamo._stance = _require(dynamo, "DynamoStance")("force_eager")
 
     if _DYNAMO in sys.modules:
         switch_off(sys.modules[_DYNAMO])

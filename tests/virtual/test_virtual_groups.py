@@ -1,0 +1,135 @@
+"""Subgroups, device meshes, and the parts of torch that are built on them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import loss_parallel
+from torch.testing import assert_close
+
+import vcollect
+from vcollect.virtual import run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*NCCL support is not compiled")
+
+
+def sum_of_ranks(group, device="cpu"):
+    x = torch.tensor(dist.get_rank(), device=device)
+    dist.all_reduce(x, group=group)
+    return x.item()
+
+
+def test_the_default_group_is_initialised():
+    results = run(lambda: (dist.get_rank(), dist.get_world_size(), dist.group.WORLD.rank()), 3)
+    assert results == [(0, 3, 0), (1, 3, 1), (2, 3, 2)]
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "nccl"}, {"use_local_synchronization": True}])
+def test_subgroups_keep_their_collectives_apart(options, device):
+    def fn():
+        groups = [dist.new_group(ranks, **options) for ranks in ([0, 2], [1, 3])]
+        mine = groups[dist.get_rank() % 2]
+        return dist.get_rank(mine), dist.get_process_group_ranks(mine), sum_of_ranks(mine, device)
+
+    assert run(fn, 4) == [(0, [0, 2], 2), (0, [1, 3], 4), (1, [0, 2], 2), (1, [1, 3], 4)]
+
+
+def test_the_root_of_a_subgroup_is_a_global_rank_and_outsiders_are_not_members():
+    def fn():
+        group, x = dist.new_group([1, 2]), torch.tensor(dist.get_rank())
+        if dist.get_rank() > 0:
+            dist.broadcast(x, src=2, group=group)
+        return dist.get_rank(group), x.item()
+
+    assert run(fn, 3) == [(-1, 0), (0, 2), (1, 2)]
+
+
+def test_a_rank_may_destroy_its_groups_and_start_again():
+    def fn():
+        dist.destroy_process_group(dist.new_group([0, 1]))
+        dist.barrier()
+        dist.destroy_process_group()
+        assert not dist.is_initialized()
+        dist.init_process_group("nccl")
+        return dist.get_backend(), sum_of_ranks(None)
+
+    assert run(fn, 3) == [("nccl", 3)] * 3
+
+
+def test_meshes_of_one_and_two_dimensions(device):
+    def fn():
+        line = init_device_mesh(device, (6,))
+        grid = init_device_mesh(device, (2, 3), mesh_dim_names=("batch", "vocab"))
+        sums = [sum_of_ranks(mesh.get_group(), device) for mesh in (line, grid["batch"], grid["vocab"])]
+        return list(grid.get_coordinate()), sums
+
+    assert run(fn, 6) == [([r // 3, r % 3], [15, 3 + 2 * (r % 3), 3 + 9 * (r // 3)]) for r in range(6)]
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 4])
+def test_dtensor_values_and_gradients_on_uneven_shards(world_size, device):
+    def fn(whole):
+        mesh = init_device_mesh(device, (world_size,))
+        x = distribute_tensor(whole, mesh, [Shard(0)]).requires_grad_()
+        y = (x.square() + x.new_ones(x.shape)).redistribute(mesh, [Shard(1)])
+        y.sum().redistribute(mesh, [Replicate()]).backward()
+        return y.full_tensor(), x.grad.full_tensor()
+
+    whole = torch.arange(35.0, device=device).view(5, 7)
+    assert_close(run(fn, world_size, (whole,)), [(whole.square() + 1, 2 * whole)] * world_size)
+
+
+def test_no_two_ranks_or_runs_have_equal_meshes():
+    meshes = [mesh for _ in range(2) for mesh in run(init_device_mesh, 2, ("cpu", (2,)))]
+    assert len(set(meshes)) == 4
+    assert run(lambda: init_device_mesh("cpu", (2,)) == init_device_mesh("cpu", (2,)), 2) == [True, True]
+
+
+def test_ranks_enter_and_leave_loss_parallel_independently(device):
+    def fn(logits, target):
+        mesh = init_device_mesh(device, (2,))
+        split = DTensor.from_local(logits.chunk(2, 1)[dist.get_rank()], mesh, [Shard(1)])
+        with loss_parallel():
+            return torch.nn.functional.cross_entropy(split, target).full_tensor()
+
+    logits, target = torch.randn(3, 8, device=device), torch.tensor([0, 7, 4], device=device)
+    assert_close(run(fn, 2, (logits, target)), [torch.nn.functional.cross_entropy(logits, target)] * 2)
+
+
+COMPILED_PROGRAM = """
+import sys, torch, torch.distributed as dist
+def hooks():
+    return list(dist.Backend.backend_list), list(sys.meta_path), dist.distributed_c10d.rendezvous
+before = hooks()
+from vcollect.virtual import run
+assert hooks() == before
+
+graphs = []
+def backend(graph, inputs):
+    graphs.append(graph)
+    return graph
+def add_rank(x):
+    return x + dist.get_rank()
+def fn():
+    return torch.compile(add_rank, backend=backend, fullgraph=True)(torch.zeros(())).item()
+
+assert "torch._dynamo" not in sys.modules
+assert run(fn, 2) == [0, 1]  # imports dynamo
+assert run(fn, 2) == [0, 1]  # finds it imported
+assert not graphs
+torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(()))
+assert graphs
+"""
+
+
+def test_compile_runs_eagerly_inside_a_run_only_whenever_dynamo_is_imported():
+    environment = os.environ | {"PYTHONPATH": str(Path(vcollect.__file__).parents[1])}
+    command = [sys.executable, "-c", COMPILED_PROGRAM]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr
