@@ -76,14 +76,17 @@ class Draw(random.Random):
         return view.copy_(x).detach()
 
 
+_meshes = {}
+
+
 def meshes():
     """Every way to arrange the world as batch x vocab, as this rank's two groups."""
     world = dist.group.WORLD
-    if not hasattr(world, "test_meshes"):  # kept, since a new NCCL group takes seconds
+    if world not in _meshes:  # kept, since a new NCCL group takes seconds
         size = world.size()
         grids = [torch.arange(size).view(rows, -1) for rows in range(1, size + 1) if size % rows == 0]
-        world.test_meshes = [(_group_along(grid.T), _group_along(grid)) for grid in grids]
-    return world.test_meshes
+        _meshes[world] = [(_group_along(grid.T), _group_along(grid)) for grid in grids]
+    return _meshes[world]
 
 
 def _group_along(grid):

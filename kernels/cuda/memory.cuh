@@ -40,11 +40,10 @@ struct Pack {
 
   VC_DEVICE void fill(float x) { VC_EACH(w, kWords) word[w] = encode(T{}, x, x); }
 
-  // Each element is read once, so the packed loads ask the caches to drop it first.
   VC_DEVICE void load(const T* from) {
     if constexpr (kBytes >= 16) {
       VC_EACH(v, kWords / 4) {
-        const uint4 data = __ldcs(reinterpret_cast<const uint4*>(from) + v);
+        const uint4 data = __ldg(reinterpret_cast<const uint4*>(from) + v);
         word[4 * v] = data.x, word[4 * v + 1] = data.y, word[4 * v + 2] = data.z, word[4 * v + 3] = data.w;
       }
     } else if constexpr (kBytes == 4) {

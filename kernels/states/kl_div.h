@@ -144,6 +144,12 @@ struct KlGradient : KlPointwise<X, T> {
     }
     if (of_target) {
       this->log_ratios(input, target, slope[1]);
+      if (!this->log_input && !this->log_target) {
+        // No small weight damps this ratio, and the logarithms of tiny probabilities are 1e-5 apart.
+        VC_EACH(i, N) {
+          slope[1][i] = select(abs(slope[1][i]) < 80.0f, log(target[i] / input[i]), slope[1][i]);
+        }
+      }
       VC_EACH(i, N) slope[1][i] += 1.0f;
       if (this->log_target) this->weigh(target, slope[1]);
     }

@@ -172,6 +172,12 @@ def test_nearly_equal_probabilities_keep_their_digits(device, backend):
     )
 
 
+def test_the_targets_gradient_holds_for_tiny_probabilities(device, backend):
+    draw = Draw(0, device)
+    input = (draw.normal(50, 400) * 3 - 80).exp()
+    check(draw, [input, input * (draw.normal(50, 400) / 4 - 1).exp()], "sum", FORMS[0], wanted=(False, True))
+
+
 def test_a_distribution_is_exactly_0_from_itself(device, backend):
     x = Draw(0, device).normal(9, 1001) * 30
     assert vc.kl_div(x.softmax(-1), x.softmax(-1), log_input=False).item() == 0

@@ -45,33 +45,38 @@ class Plan:
         """Runs the pass; on CUDA, queues it on the current stream."""
         if self._empty:
             return
-        index = self._cuda_index
-        pack = _call_struct(len(tensors), len(row_data), len(options)).pack
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *row_data)]
-        scratch_size = self._scratch_size
-        while True:
-            scratch = (
-                torch.empty(scratch_size, dtype=torch.float32, device=self.device) if scratch_size else None
-            )
-            call = pack(
-                0 if index is None else torch_private.cuda_stream(index),
+        index, scratch_size = self._cuda_index, self._scratch_size
+        stream = 0 if index is None else torch_private.cuda_stream(index)
+        # Scratch may be freed as soon as the pass is queued: the allocator reuses it only on this stream.
+        raw = scratch_size and index is not None and index == torch_private.cuda_device()
+        if raw:
+            scratch = torch_private.cuda_allocate(4 * scratch_size, stream)
+        elif scratch_size:
+            holder = torch.empty(scratch_size, dtype=torch.float32, device=self.device)
+            scratch = holder.data_ptr()
+        else:
+            scratch = 0
+        try:
+            call = _call_struct(len(tensors), len(row_data), len(options)).pack(
+                stream,
                 torch.get_num_threads() if index is None else index,
-                0 if scratch is None else scratch.data_ptr(),
+                scratch,
                 scratch_size,
                 0 if state is None else state.data_ptr(),
                 0 if value is None else value.data_ptr(),
                 0 if value is None else _TYPE_CODES[value.dtype],
-                *addresses,
+                *[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *row_data)],
                 *options,
             )
             result = self._function(self._layout, call)
-            if result == 0:
-                return
-            if result < 0:
-                raise RuntimeError(
-                    f"{self._function.__name__} failed on {self.device}: {self._error(result)}"
-                )
-            self._scratch_size = scratch_size = result
+        finally:
+            if raw:
+                torch_private.cuda_free(scratch)
+        if result < 0:
+            raise RuntimeError(f"{self._function.__name__} failed on {self.device}: {self._error(result)}")
+        if result > 0:
+            self._scratch_size = result
+            self.run(tensors, row_data, options, value, state)
 
     def _error(self, code: int) -> str:
         describe = self._library["vc_error"]

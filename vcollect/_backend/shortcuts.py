@@ -16,13 +16,14 @@ from vcollect._backend.selection import setting
 from vcollect._backend.torch_private import in_forward_ad, needs_dispatcher
 
 _CAPACITY = 4096
+_SMALL = 1 << 16  # elements of the result
 
 
 class _Shortcut(NamedTuple):
     plan: native.Plan
     options: Options
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+    template: torch.Tensor
+    """Like the result, but with no memory. `empty_like` costs half as much as `empty`."""
 
 
 _known: dict[Hashable, _Shortcut] = {}
@@ -48,8 +49,8 @@ def attempt(
         return None, None
     if shortcut is None:
         return None, key
-    plan, options, dtype, shape = shortcut
-    value = torch.empty(shape, dtype=dtype, device=plan.device)
+    plan, options, template = shortcut
+    value = torch.empty_like(template)
     plan.run(inputs, (), options, value)
     return value, None
 
@@ -64,7 +65,10 @@ def remember(
 ) -> None:
     """Notes that the call under `key` is just this reduction of its own inputs, and that it gave `value`."""
     plan = native.plan(kernel, "reduce", inputs, dims)
-    if plan is not None:
-        if len(_known) >= _CAPACITY:
-            _known.clear()
-        _known[key] = _Shortcut(plan, options, value.dtype, tuple(value.shape))
+    if plan is None or value.numel() > _SMALL:
+        return
+    template = torch.empty_like(value)
+    template.untyped_storage().resize_(0)
+    if len(_known) >= _CAPACITY:
+        _known.clear()
+    _known[key] = _Shortcut(plan, options, template)

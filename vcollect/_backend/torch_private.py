@@ -5,10 +5,12 @@ from torch.autograd import forward_ad
 
 _DENSE = (torch.Tensor, torch.nn.Parameter)
 
-
-def cuda_stream(device: int) -> int:
-    """The handle of the current stream."""
-    return torch._C._cuda_getCurrentRawStream(device)
+if torch.backends.cuda.is_built():
+    cuda_device = torch._C._cuda_getDevice
+    cuda_stream = torch._C._cuda_getCurrentRawStream
+    # Memory from torch's allocator, on the current device, without the cost of a tensor.
+    cuda_allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+    cuda_free = torch._C._cuda_cudaCachingAllocator_raw_delete
 
 
 def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
