@@ -32,7 +32,7 @@ format: setup  ## apply ruff's fixes and formatting
 	$(RUN) ruff format .
 
 clean:  ## remove .venv and what packaging and the tools leave behind
-	rm -rf .venv build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(STAMP): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -16,7 +16,7 @@
 //     static constexpr int kValues;
 //     float padding(int input) const;   an element that leaves a state as it is
 //     State identity() const;
-//     void absorb(State&, const Row&, const Real (&x)[inputs][N]) const;
+//     void absorb(State&, const Row&, const Real (&x)[inputs][N], Real count) const;   the rest is padding
 //     State merge(const State&, const State&) const;
 //     void finish(const State&, Real (&value)[kValues]) const;
 //
@@ -24,9 +24,13 @@
 //
 //     using Outputs = Types<...>;
 //     void apply(const Row&, const Real (&x)[inputs][N], Real (&y)[outputs][N]) const;
+//
+// A pass over classes derives its Row from ClassRow, and gains what that describes.
 #pragma once
 
 #include <stdint.h>
+
+#include <type_traits>
 
 #include "abi.h"
 
@@ -61,10 +65,14 @@ namespace vc {
 using f32 = float;
 struct bf16 { uint16_t bits; };
 struct f16 { uint16_t bits; };
+// A float input that is usually broadcast along adjacent elements, and is then loaded once for all of them.
+struct uniform { float value; };
 
 constexpr float kInf = __builtin_huge_valf();
 constexpr float kNaN = __builtin_nanf("");
 constexpr float kLargest = 3.40282346638528859812e38f;
+// A logit or log-probability at or below this is a mask: it stands for a probability of exactly 0.
+constexpr float kMasked = -1e4f;
 constexpr float kLog2e = 1.44269504088896340736f;
 constexpr float kLn2 = 0.69314718055994530942f;
 
@@ -89,6 +97,11 @@ struct Types {
   static constexpr int bytes(int index) {
     constexpr int sizes[] = {sizeof(Ts)...};
     return sizes[index];
+  }
+
+  static constexpr bool is_uniform(int index) {
+    int at = 0;
+    return ((at++ == index && std::is_same_v<Ts, uniform>) || ...);
   }
 
   // The index of the first of the narrowest types.

@@ -13,6 +13,41 @@ VC_DEVICE Real sum_of(const Term& term) {
   }
 }
 
+// The sum of a[i] * b(i): fused in runs of four, and pairwise between them.
+template <int N, class Factor>
+VC_DEVICE Real dot(const Real (&a)[N], const Factor& b) {
+  constexpr int kRun = N % 4 ? 1 : 4;
+  return sum_of<N / kRun>([&](int run) VC_LAMBDA {
+    Real sum = a[run * kRun] * b(run * kRun);
+    VC_EACH(i, kRun - 1) sum = fma(a[run * kRun + i + 1], b(run * kRun + i + 1), sum);
+    return sum;
+  });
+}
+
+// What the row traversals do for a pass whose Row derives from this:
+//
+// - A skipped row is never read. It reduces to the identity and maps to zeros.
+// - A reduction's `void close(State&, const Row&, Real picked) const` is called once for each row, with the
+//   first input's element in `column`.
+// - A map's first output gains `bonus` in `column`.
+struct ClassRow {
+  bool skipped;
+  int64_t column = -1;  // negative for none
+  Real bonus = {};
+};
+
+template <class Row>
+constexpr bool kIsClassRow = std::is_base_of_v<ClassRow, Row>;
+
+template <class Row>
+VC_DEVICE bool is_skipped(const Row& row) {
+  if constexpr (kIsClassRow<Row>) {
+    return row.skipped;
+  } else {
+    return false;
+  }
+}
+
 // A traversal knows a state only as its fields.
 template <class State>
 constexpr int kFields = sizeof(State) / sizeof(Real);

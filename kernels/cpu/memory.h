@@ -21,6 +21,9 @@ struct Format<f32> {
 };
 
 template <>
+struct Format<uniform> : Format<f32> {};
+
+template <>
 struct Format<bf16> {
   using Element = uint16_t;
   using Vector = Shorts;
@@ -74,6 +77,9 @@ __attribute__((noinline)) void scatter(T* to, int64_t step, int count, Real y) {
 
 template <class T>
 VC_INLINE Real load(const T* from, int64_t step, int count, float padding) {
+  if constexpr (std::is_same_v<T, uniform>) {
+    if (step == 0 && count == kLanes) return splat(from->value);
+  }
   if (step != 1 || count != kLanes) return gather(from, step, count, padding);
   typename Format<T>::Vector x;
   __builtin_memcpy(&x, from, sizeof x);
@@ -94,6 +100,14 @@ struct Batch {
   static constexpr int kSize = U;
   int64_t offset[N], step[N], stride[N];
   int count;
+  int64_t column = 0;  // along a row, that of the first element
+
+  // How many of its U elements each lane really has.
+  VC_INLINE Real counts() const {
+    Mask lanes = {};
+    VC_EACH(lane, kLanes) lanes[lane] = lane;
+    return select(lanes < count, splat(U), splat(0.0f));
+  }
 
   template <class Inputs, class Padding>
   VC_INLINE void load(const vc_call& call, Padding padding, Real (&x)[Inputs::kCount][U]) const {
@@ -121,14 +135,22 @@ VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const
   using Inputs = typename Pass::Inputs;
   Real x[Inputs::kCount][B::kSize];
   batch.template load<Inputs>(call, [&](int input) { return pass.padding(input); }, x);
-  pass.absorb(state, row, x);
+  pass.absorb(state, row, x, batch.counts());
 }
 
 template <class Pass, class Row, class B>
 VC_INLINE void apply_batch(const Pass& pass, const Row& row, const vc_call& call, const B& batch) {
   Real x[Pass::Inputs::kCount][B::kSize], y[Pass::Outputs::kCount][B::kSize];
+  if (is_skipped(row)) {
+    VC_EACH(t, Pass::Outputs::kCount) VC_EACH(u, B::kSize) y[t][u] = Real{};
+    return batch.template store<typename Pass::Outputs>(call, y);
+  }
   batch.template load<typename Pass::Inputs>(call, [](int) { return 0.0f; }, x);
   pass.apply(row, x, y);
+  if constexpr (kIsClassRow<Row>) {
+    const uint64_t at = row.column - batch.column;
+    if (at < B::kSize * kLanes) y[0][at / kLanes][at % kLanes] += row.bonus[0];
+  }
   batch.template store<typename Pass::Outputs>(call, y);
 }
 

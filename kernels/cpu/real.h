@@ -29,6 +29,13 @@ VC_INLINE Real select(Mask condition, Real yes, Real no) { return condition ? ye
 VC_INLINE Real abs(Real x) { return Real(Bits(x) & 0x7fffffffu); }
 VC_INLINE Real fast_divide(Real a, Real b) { return a / b; }
 
+VC_INLINE bool any(Mask condition) {
+  uint64_t words[kLanes / 2], all = 0;
+  __builtin_memcpy(words, &condition, sizeof words);
+  VC_EACH(i, kLanes / 2) all |= words[i];
+  return all;
+}
+
 // `kept` must not be NaN. It is the result where x is NaN.
 VC_INLINE Real larger(Real kept, Real x) { return x > kept ? x : kept; }
 VC_INLINE Real smaller(Real kept, Real x) { return x < kept ? x : kept; }
@@ -89,6 +96,10 @@ VC_INLINE Real fast_log2(Real x) {
   const Real rest = log_mantissa(x, exponent);
   return fma(rest, splat(kLog2e), exponent);
 }
+
+VC_INLINE Real normal_log2(Real x) { return fast_log2(x); }
+
+VC_INLINE int64_t first_row(RowIndex index) { return index.first; }
 
 VC_INLINE Real fetch(const float* data, RowIndex index, int stride) {
   Real x = splat(data[index.first * stride]);

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kBlock)
     batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
     VC_EACH(i, P) {
       VC_EACH(t, N) VC_EACH(u, U) down[t][u] = x[t][u * P + i];
-      pass.absorb(state[i], pass.row(first + i), down);
+      pass.absorb(state[i], pass.row(first + i), down, batch.count() / P);
     }
   });
   emit(pass, sink, walk.split * layout.lines * layout.columns + walk.flat(), state);

@@ -3,8 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <type_traits>
-
 #include "cuda/columns.cuh"
 #include "cuda/merge.cuh"
 #include "cuda/rows.cuh"
@@ -66,7 +64,8 @@ bool can_pack(const vc_layout& layout, const vc_call& call) {
     if (!call.tensors[t]) continue;
     const int bytes = t < Inputs::kCount ? Inputs::bytes(t) : Outputs::bytes(t - Inputs::kCount);
     const vc_strides& strides = layout.strides[t];
-    if ((across ? strides.column : strides.step) != 1) return false;
+    if ((across ? strides.column : strides.step) != !Inputs::is_uniform(t)) return false;
+    if (Inputs::is_uniform(t)) continue;
     uint64_t offsets = reinterpret_cast<uintptr_t>(call.tensors[t]) / bytes - lead_start;
     if (across) offsets |= strides.step;
     for (int dim = 0; dim < layout.ndim; ++dim) offsets |= strides.line[dim] - lead.line[dim];

@@ -78,6 +78,15 @@ struct Pack {
   }
 };
 
+template <int P>
+struct Pack<uniform, P> {
+  float value;
+
+  VC_DEVICE void fill(float x) { value = x; }
+  VC_DEVICE void load(const uniform* from) { value = __ldg(&from->value); }
+  VC_DEVICE float get(int) const { return value; }
+};
+
 template <int P, class T>
 VC_DEVICE void store_pack(T* to, const float* x) {
   constexpr int kPerWord = P == 1 ? 1 : 4 / sizeof(T);
@@ -97,6 +106,18 @@ struct Batch {
   static constexpr int kSize = U * P;
   int64_t offset[N], stride[N];
   int packs;
+  // Along a row: the column of the first element, and how many columns lie from one pack to the next.
+  int64_t column;
+  int column_stride;
+
+  VC_DEVICE float count() const { return min(packs, U) * P; }
+
+  VC_DEVICE void add_in_column(int64_t wanted, float amount, float (&y)[U * P]) const {
+    if (uint64_t(wanted - column) >= uint64_t((U - 1) * column_stride + P)) return;
+    VC_EACH(i, U * P) {
+      if (int(wanted - column) == i / P * column_stride + i % P) y[i] += amount;
+    }
+  }
 
   // x[t][u * P + i] is element i of pack u of input t, or `padding(t)` past the last pack.
   template <class Inputs, class Padding>

@@ -10,6 +10,7 @@ using RowIndex = int64_t;
 
 VC_DEVICE Real splat(float x) { return x; }
 VC_DEVICE Real select(bool condition, Real yes, Real no) { return condition ? yes : no; }
+VC_DEVICE bool any(bool condition) { return condition; }
 VC_DEVICE Real abs(Real x) { return fabsf(x); }
 VC_DEVICE Real fma(Real a, Real b, Real c) { return fmaf(a, b, c); }
 VC_DEVICE Real log(Real x) { return logf(x); }
@@ -28,6 +29,13 @@ VC_DEVICE Real exp2(Real x) {
 // Within 2^-22, or 2 ulp if that is more.
 VC_DEVICE Real fast_log2(Real x) { return __log2f(x); }
 
+// The same, and cheaper, for x of at least 2^-126.
+VC_DEVICE Real normal_log2(Real x) {
+  Real y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Within 2 ulp, for 2^-126 < |b| < 2^126.
 VC_DEVICE Real fast_divide(Real a, Real b) {
   Real inverse;
@@ -35,6 +43,7 @@ VC_DEVICE Real fast_divide(Real a, Real b) {
   return a * inverse;
 }
 
+VC_DEVICE int64_t first_row(RowIndex index) { return index; }
 VC_DEVICE Real fetch(const float* data, RowIndex index, int stride) { return data[index * stride]; }
 
 }  // namespace vc

@@ -22,6 +22,16 @@ struct RowWalk {
 
   VC_DEVICE bool exists() const { return line < layout.lines; }
 
+  // The first input's element in `column`.
+  VC_DEVICE float element(const Tensors& tensors, int64_t column) const {
+    Batch<N, 1, 1> batch{{}, {}, 1};
+    locate(layout, line, batch.offset);
+    VC_EACH(t, N) batch.offset[t] += column * layout.strides[t].step;
+    float x[Inputs::kCount][1];
+    batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
+    return x[0][0];
+  }
+
   // Calls visit(batch) for each of this thread's batches. Packs start at the line's first 16-byte boundary.
   // The few elements before it and after the last pack go to the first split, one at a time.
   template <class Visit>
@@ -34,16 +44,15 @@ struct RowWalk {
     const int64_t all_packs = uint64_t(layout.length - head) / P, first = split * plan.packs_per_split;
     const int packs = least(all_packs - first, plan.packs_per_split);
 
+    const auto step = [&](int t) { return P == 1 ? layout.strides[t].step : !Inputs::is_uniform(t); };
     Batch<N, P, U> batch;
-    VC_EACH(t, N) {
-      const int64_t step = P == 1 ? layout.strides[t].step : 1;
-      batch.offset[t] = start[t] + (head + (first + team.member) * P) * step;
-      batch.stride[t] = team.size * P * step;
-    }
+    batch.column = head + (first + team.member) * P, batch.column_stride = team.size * P;
+    VC_EACH(t, N) batch.offset[t] = start[t] + batch.column * step(t), batch.stride[t] = team.size * P * step(t);
 #pragma unroll 1
     for (int left = packs - team.member; left > 0; left -= U * team.size) {
       batch.packs = (left + team.size - 1) >> team.log2_size;
       visit(batch);
+      batch.column += U * batch.column_stride;
       VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
     }
 
@@ -51,8 +60,8 @@ struct RowWalk {
       const int edges = split == 0 ? layout.length - all_packs * P : 0;
 #pragma unroll 1
       for (int i = team.member; i < edges; i += team.size) {
-        Batch<N, 1, 1> edge{{}, {}, 1};
-        VC_EACH(t, N) edge.offset[t] = start[t] + (i < head ? i : i + all_packs * P);
+        Batch<N, 1, 1> edge{{}, {}, 1, i < head ? i : i + all_packs * P};
+        VC_EACH(t, N) edge.offset[t] = start[t] + edge.column * step(t);
         visit(edge);
       }
     }
@@ -67,16 +76,20 @@ __global__ void __launch_bounds__(kBlock)
   const Team team(plan.log2_team);
   const RowWalk<Inputs, Inputs::kCount, P> walk(layout, plan, team);
   typename Pass::State state[1] = {pass.identity()};
-  if (walk.exists()) {
-    const auto row = pass.row(row_of(layout, walk.line));
+  const auto row = pass.row(walk.exists() ? row_of(layout, walk.line) : 0);
+  if (walk.exists() && !is_skipped(row)) {
     walk.each_batch(tensors, [&](auto batch) {
       float x[Inputs::kCount][decltype(batch)::kSize];
       batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
-      pass.absorb(state[0], row, x);
+      pass.absorb(state[0], row, x, batch.count());
     });
   }
   team.merge(pass, state[0]);
-  if (walk.exists() && team.member == 0) emit(pass, sink, walk.split * layout.lines + walk.line, state);
+  if (!walk.exists() || team.member > 0) return;
+  if constexpr (kIsClassRow<typename Pass::Row>) {
+    if (walk.split == 0) pass.close(state[0], row, row.column < 0 ? 0.0f : walk.element(tensors, row.column));
+  }
+  emit(pass, sink, walk.split * layout.lines + walk.line, state);
 }
 
 template <class Pass, int P>
@@ -91,9 +104,12 @@ __global__ void __launch_bounds__(kBlock)
   const auto row = pass.row(row_of(layout, walk.line));
   walk.each_batch(tensors, [&](auto batch) {
     constexpr int kSize = decltype(batch)::kSize;
-    float x[Inputs::kCount][kSize], y[Outputs::kCount][kSize];
-    batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
-    pass.apply(row, x, y);
+    float x[Inputs::kCount][kSize], y[Outputs::kCount][kSize] = {};
+    if (!is_skipped(row)) {
+      batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
+      pass.apply(row, x, y);
+      if constexpr (kIsClassRow<typename Pass::Row>) batch.add_in_column(row.column, row.bonus, y[0]);
+    }
     batch.template store<Outputs>(tensors, y);
   });
 }

@@ -2,10 +2,9 @@
 // Options of every pass: log_input, log_target, then its own.
 #pragma once
 
-namespace vc {
+#include "states/sum.h"
 
-// A log-probability at or below this is a mask: it stands for a probability of exactly 0.
-constexpr float kMasked = -1e4f;
+namespace vc {
 
 // log(target / input) of two probabilities. Where they are close, the difference of their logarithms is
 // mostly rounding error, so the series of 2 atanh((target - input) / (target + input)) takes over.
@@ -71,26 +70,22 @@ struct KlPointwise {
 
 // The sum of the terms. Option: a divisor for the finished value.
 template <class X, class T>
-struct KlSum : KlPointwise<X, T> {
+struct KlSum : KlPointwise<X, T>, Sum {
   using Row = typename KlPointwise<X, T>::Row;
-  struct State { Real sum; };
-  static constexpr int kValues = 1;
 
   float divisor;
 
   explicit KlSum(const vc_call& call) : KlPointwise<X, T>(call), divisor(call.options[2]) {}
 
   VC_DEVICE float padding(int) const { return this->log_target ? -kInf : 0.0f; }
-  VC_DEVICE State identity() const { return {splat(0.0f)}; }
 
   template <int N>
-  VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[2][N]) const {
+  VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[2][N], Real) const {
     Real term[N];
     this->terms(x, term);
     state.sum += sum_of<N>([&](int i) VC_LAMBDA { return term[i]; });
   }
 
-  VC_DEVICE State merge(const State& a, const State& b) const { return {a.sum + b.sum}; }
   VC_DEVICE void finish(const State& state, Real (&value)[1]) const { value[0] = state.sum / divisor; }
 };
 

@@ -28,14 +28,24 @@ struct MaxSum {
   template <int N>
   VC_DEVICE void absorb(const Real (&x)[N], float rate) {
     const Real next = max_with(x);
-    const Real weights = sum_of<N>([&](int i) VC_LAMBDA { return exp2((x[i] - next) * rate); });
-    *this = {next, fma(sum, decay(next, rate), weights)};
+    Real weight[N];
+    VC_EACH(i, N) weight[i] = exp2((x[i] - next) * rate);
+    add(next, weight, rate);
+  }
+
+  // Takes in weights that are relative to the new maximum `next`.
+  template <int N>
+  VC_DEVICE void add(Real next, const Real (&weight)[N], float rate) {
+    *this = {next, fma(sum, decay(next, rate), sum_of<N>([&](int i) VC_LAMBDA { return weight[i]; }))};
   }
 
   static VC_DEVICE MaxSum merge(const MaxSum& a, const MaxSum& b, float rate) {
     const Real next = larger(a.max, b.max);
     return {next, a.sum * a.decay(next, rate) + b.sum * b.decay(next, rate)};
   }
+
+  // The sum, or NaN where the row has no softmax.
+  VC_DEVICE Real normaliser() const { return select((sum > 0.0f) & (sum < kInf), sum, splat(kNaN)); }
 
   // amount / sum, or 0 where there is no weight to share it among.
   VC_DEVICE Real per_weight(Real amount) const { return select(sum == 0.0f, splat(0.0f), amount / sum); }

@@ -44,7 +44,7 @@ def reduce(
     The finished value is [*rows], or [values, *rows] for a kernel with several; it is None unless `dtype` is
     given. The state is [*rows, fields]; it is None unless `keep_state` is set.
     """
-    run = operators.reduce if needs_dispatcher(inputs) else eager.reduce
+    run = operators.reduce if needs_dispatcher(_with_row_data(inputs, row_data)) else eager.reduce
     return run(kernel, inputs, dims, row_data, options, dtype, keep_state)
 
 
@@ -75,11 +75,14 @@ def map(
     *,
     row_data: RowData = (),
     options: Options = (),
+    width: int | None = None,
 ) -> list[Any]:
-    """Runs the map `name`, and returns its outputs in `dtypes`. One whose dtype is None is not computed."""
-    seen = (*inputs, *[data for data in row_data if data is not None])
-    run = operators.map if needs_dispatcher(seen) else eager.map
-    return run(kernel, name, inputs, dtypes, dims, row_data, options)
+    """Runs the map `name`, and returns its outputs in `dtypes`. One whose dtype is None is not computed.
+
+    With `width`, only that much of each last dimension is read, and the rest of each output is 0.
+    """
+    run = operators.map if needs_dispatcher(_with_row_data(inputs, row_data)) else eager.map
+    return run(kernel, name, inputs, dtypes, dims, row_data, options, width)
 
 
 def read_all(tensor: torch.Tensor) -> None:
@@ -87,3 +90,7 @@ def read_all(tensor: torch.Tensor) -> None:
     floats = tensor.view(-1).view(torch.float32)
     library = build.load("read_all", (torch.float32,), floats.device)
     native.flat_plan(library, floats).run((floats,), (), (), floats.new_empty(()))
+
+
+def _with_row_data(inputs: Tensors, row_data: RowData) -> tuple[torch.Tensor, ...]:
+    return (*inputs, *[data for data in row_data if data is not None])

@@ -77,8 +77,17 @@ def map(
     dims: tuple[int, ...],
     row_data: RowData,
     options: Options,
+    width: int | None,
 ) -> list[torch.Tensor | None]:
-    outputs = allocate_outputs(inputs, dtypes)
+    results = outputs = allocate_outputs(inputs, dtypes)
+    if width is not None:
+        for padded in results:
+            if padded is not None:
+                padded[..., width:].zero_()
+        inputs, outputs = (
+            [x[..., :width] for x in inputs],
+            [y if y is None else y[..., :width] for y in results],
+        )
     first = inputs[0]
     tensors = (*inputs, *outputs)
     plan = native.plan(kernel, name, [first if x is None else x for x in tensors], dims)
@@ -86,7 +95,7 @@ def map(
         plain.map_into(kernel, name, inputs, outputs, dims, row_data, options)
     elif first.numel():
         plan.run(tensors, row_data, options)
-    return outputs
+    return results
 
 
 def _finish_plain(

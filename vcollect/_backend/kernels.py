@@ -8,6 +8,9 @@ import torch
 NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """In the order of their codes in kernels/abi.h."""
 
+MASKED = -1e4
+"""A logit or log-probability at or below this stands for a probability of exactly 0."""
+
 Tensors = Sequence[torch.Tensor]
 RowData = Sequence[torch.Tensor | None]
 Options = Sequence[float]
@@ -19,9 +22,9 @@ class Kernel:
     """What Python has to know about a kernel."""
 
     inputs: int
-    """How many leading inputs choose the library by their dtype."""
+    """How many of a pass's first tensors choose the library by their dtype."""
     fields: int
-    """Floats in one row's state."""
+    """Floats in one row's state, or 0 if there are only maps."""
     values: int = 1
     """Results that a finished state gives."""
     columns: bool = False
@@ -30,7 +33,14 @@ class Kernel:
 
 KERNELS = {
     "logsumexp": Kernel(inputs=1, fields=2, columns=True),
+    "log_softmax": Kernel(inputs=2, fields=0, columns=True),
+    "weighted_sum": Kernel(inputs=1, fields=1, columns=True),
+    "centred_dot": Kernel(inputs=1, fields=1),
     "kl_div": Kernel(inputs=2, fields=1),
+    "kl_logits": Kernel(inputs=2, fields=7, values=2),
+    "jsd": Kernel(inputs=2, fields=3, values=2),
+    "cross_entropy": Kernel(inputs=1, fields=7, values=2),
+    "token_stats": Kernel(inputs=1, fields=6, values=4),
 }
 
 

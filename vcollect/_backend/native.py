@@ -46,16 +46,18 @@ class Plan:
         if self._empty:
             return
         index, scratch_size = self._cuda_index, self._scratch_size
-        stream = 0 if index is None else torch_private.cuda_stream(index)
-        # Scratch may be freed as soon as the pass is queued: the allocator reuses it only on this stream.
-        raw = scratch_size and index is not None and index == torch_private.cuda_device()
-        if raw:
-            scratch = torch_private.cuda_allocate(4 * scratch_size, stream)
-        elif scratch_size:
-            holder = torch.empty(scratch_size, dtype=torch.float32, device=self.device)
-            scratch = holder.data_ptr()
+        stream = scratch = 0
+        if index is None:
+            holder = torch.empty(scratch_size, dtype=torch.float32, device="cpu") if scratch_size else None
+            scratch = 0 if holder is None else holder.data_ptr()
+        elif index != torch_private.cuda_device():
+            # Torch switches back without creating a context on a GPU that the program never uses.
+            with torch.cuda.device(index):
+                self.run(tensors, row_data, options, value, state)
+            return
         else:
-            scratch = 0
+            stream = torch_private.cuda_stream(index)
+            scratch = torch_private.cuda_allocate(4 * scratch_size, stream) if scratch_size else 0
         try:
             call = _call_struct(len(tensors), len(row_data), len(options)).pack(
                 stream,
@@ -70,7 +72,7 @@ class Plan:
             )
             result = self._function(self._layout, call)
         finally:
-            if raw:
+            if scratch and index is not None:  # safe already: the allocator reuses it only on this stream
                 torch_private.cuda_free(scratch)
         if result < 0:
             raise RuntimeError(f"{self._function.__name__} failed on {self.device}: {self._error(result)}")

@@ -50,10 +50,13 @@ def map(
     dims: tuple[int, ...],
     row_data: RowData,
     options: Options,
+    width: int | None,
 ) -> list[torch.Tensor | None]:
     codes = [_DTYPES.index(dtype) for dtype in dtypes]
     results = list(
-        torch.ops.vcollect.map(kernel, name, list(inputs), codes, list(dims), list(row_data), list(options))
+        torch.ops.vcollect.map(
+            kernel, name, list(inputs), codes, list(dims), list(row_data), list(options), width
+        )
     )
     return [None if dtype is None else results.pop(0) for dtype in dtypes]
 
@@ -111,8 +114,9 @@ def _map(
     dims: Sequence[int],
     row_data: RowData,
     options: Options,
+    width: int | None,
 ) -> list[torch.Tensor]:
-    return _present(eager.map(kernel, name, inputs, _decode(codes), tuple(dims), row_data, options))
+    return _present(eager.map(kernel, name, inputs, _decode(codes), tuple(dims), row_data, options, width))
 
 
 def _fake_map(
@@ -136,7 +140,7 @@ for _schema, _real, _fake in (
     ),
     (
         "map(str kernel, str name, Tensor[] inputs, int[] dtypes, int[] dims, Tensor?[] row_data,"
-        " Scalar[] options)",
+        " Scalar[] options, SymInt? width)",
         _map,
         _fake_map,
     ),

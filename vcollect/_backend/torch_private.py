@@ -17,6 +17,8 @@ def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
     """Whether a tracer, a mode or a tensor's own type has to see the call, which raw pointers would hide."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
+    if torch._C._are_functorch_transforms_active():
+        return True
     for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
         if type(tensor) not in _DENSE or tensor.is_neg() or tensor._is_zerotensor():
             return True

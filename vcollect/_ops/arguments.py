@@ -1,6 +1,6 @@
 """Checks of single arguments. An error names the argument, what it was and what is expected."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ _FLOAT_NAMES = "float32, bfloat16, float16 or float64"
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__}; expected a tensor")
+    if type(value) is not torch.Tensor and hasattr(value, "placements"):
+        raise TypeError(f"{name} is a DTensor; expected an ordinary tensor here, such as its to_local()")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
 
@@ -39,6 +41,32 @@ def flag(name: str, value: object) -> None:
         raise TypeError(f"{name} is {value!r}; expected True or False")
 
 
+def number(name: str, value: float, expected: str, allowed: Callable[[float], bool]) -> float:
+    """A real number that is `allowed`, which `expected` puts in words."""
+    if isinstance(value, bool) or not isinstance(
+        value, (int, float, torch.SymInt, torch.SymFloat, np.number)
+    ):
+        raise TypeError(f"{name} is {type(value).__name__}; expected a number")
+    if not allowed(value):
+        raise ValueError(f"{name} is {value}; expected {expected}")
+    return float(value)
+
+
+def fraction(name: str, value: float) -> float:
+    return number(name, value, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+
+
+def temperature(value: float) -> float:
+    # The bounds keep its inverse well inside float32.
+    return number("temperature", value, "a positive number, from 1e-30 to 1e30", lambda x: 1e-30 <= x <= 1e30)
+
+
+def integer(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, np.integer)):
+        raise TypeError(f"{name} is {type(value).__name__}; expected an int")
+    return int(value) if isinstance(value, np.integer) else value
+
+
 def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join([repr(c) for c in choices])}")
@@ -46,8 +74,7 @@ def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 def dim(value: int, ndim: int) -> int:
     """A dimension, counted from the front."""
-    if type(value) is not int and not isinstance(value, np.integer):
-        raise TypeError(f"dim is {type(value).__name__}; expected an int")
+    value = integer("dim", value)
     if not -ndim <= value < ndim:
         raise IndexError(f"dim is {value}, which is out of range for a tensor with {ndim} dimensions")
     return int(value) % ndim

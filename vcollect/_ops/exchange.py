@@ -1,31 +1,51 @@
-"""Merges the ranks' states, so that each rank holds the same bits."""
+"""Carries states between ranks, so that each rank merges the same bits."""
+
+from collections.abc import Callable
 
 import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
+from vcollect._backend.kernels import Options
 from vcollect._ranks import collectives
 
 GATHER_LIMIT = 1 << 18
 """The most floats that a rank gathers in one step. Past that, bytes cost more than a second collective."""
 
 
-def merge_across(
-    kernel: str, state: torch.Tensor, x: torch.Tensor, group: ProcessGroup, dtype: torch.dtype | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The finished value and the merged state, from each rank's `state` of its `x`.
+def is_large(state: torch.Tensor, group: ProcessGroup) -> bool:
+    """Whether to use `merge_scattered`. It depends only on sizes that all ranks share."""
+    return group.size() > 2 and group.size() * state.numel() > GATHER_LIMIT
 
-    Large states are scattered, merged and gathered, so that a rank's memory and traffic do not grow with the
-    number of ranks. The choice depends only on sizes that all ranks share.
+
+def merge_scattered(
+    state: torch.Tensor, group: ProcessGroup, merge: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """Gives `merge(gather(state))` with memory and traffic that do not grow with the number of ranks.
+
+    Each rank merges the states of its own share of the rows, and those are gathered.
     """
     ranks, fields = group.size(), state.shape[-1]
-    if ranks <= 2 or ranks * state.numel() <= GATHER_LIMIT:
-        return backend.merge(kernel, collectives.gather(state, group), (x,), dtype=dtype)
     rows = state.numel() // fields
     each = (rows + ranks - 1) // ranks
-    flat = state.view(rows, fields)
-    if each * ranks > rows:
-        flat = torch.nn.functional.pad(flat, (0, 0, 0, each * ranks - rows))
-    _, mine = backend.merge(kernel, collectives.scatter(flat.view(ranks, each, fields), group), (x,))
-    merged = collectives.gather(mine, group).view(-1, fields)[:rows]
-    return backend.merge(kernel, merged.view(1, *state.shape), (x,), dtype=dtype)
+    flat = torch.nn.functional.pad(state.view(rows, fields), (0, 0, 0, each * ranks - rows))
+    mine = merge(collectives.scatter(flat.view(ranks, each, fields), group))
+    return collectives.gather(mine, group).view(-1, fields)[:rows].view(state.shape)
+
+
+def merge_across(
+    kernel: str,
+    state: torch.Tensor,
+    x: torch.Tensor,
+    group: ProcessGroup,
+    options: Options,
+    dtype: torch.dtype | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The finished value and the merged state, from each rank's `state` of its `x`."""
+    if is_large(state, group):
+        states = merge_scattered(
+            state, group, lambda parts: backend.merge(kernel, parts, (x,), options=options)[1]
+        )[None]
+    else:
+        states = collectives.gather(state, group)
+    return backend.merge(kernel, states, (x,), options=options, dtype=dtype)

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._backend import shortcuts
-from vcollect._ops import arguments
+from vcollect._ops import arguments, dtensors
 from vcollect._ops.autograd import first_order, is_recorded
 from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.columns import Columns, columns_of, tile, tiling_error
@@ -48,6 +48,16 @@ def kl_div(
         value, key = shortcuts.attempt(("kl_div", reduction, log_target, log_input), (input, target))
         if value is not None:
             return value
+    if dtensors.is_dtensor(input) or dtensors.is_dtensor(target):
+        split = dtensors.Split({"input": input, "target": target}, sharding, batch_dims=1)
+        value = kl_div(
+            *split.locals,
+            reduction=reduction,
+            log_target=log_target,
+            log_input=log_input,
+            sharding=split.sharding,
+        )
+        return split.pointwise(value) if reduction == "none" else split.reduced(value)
     x, t, call = prepare("kl_div", input, target, reduction, log_target, log_input, sharding)
     value = _KlDiv.apply(x, t, call) if is_recorded(x, t) else _forward(x, t, call)[0]
     if key is not None and reduction != "none" and input.shape == target.shape:
@@ -122,15 +132,23 @@ def _check(
     shape = input.shape
     if shape != target.shape:
         try:
-            input, target = torch.broadcast_tensors(input, target)
+            whole = torch.broadcast_shapes(shape, target.shape)
         except RuntimeError:
             raise ValueError(
                 f"input has shape {tuple(shape)} and target {tuple(target.shape)}, which do not broadcast"
             ) from None
+        input, target = _broadcast(input, whole), _broadcast(target, whole)
     # As in torch, "batchmean" goes by the input's own shape, before broadcasting.
     divisor = shape[0] if reduction == "batchmean" and shape else input.numel() if reduction == "mean" else 1
     dtype = backend.state_dtype(input.dtype, target.dtype)
     return input, target, Call(reduction, log_input, log_target, dtype, tuple(range(input.ndim)), divisor)
+
+
+def _broadcast(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    # Autograd sums the gradient in the dtype of the expanded tensor, where small terms must not round away.
+    if x.shape != shape and x.dtype.itemsize < 4 and is_recorded(x):
+        x = x.float()
+    return x.expand(shape)
 
 
 def _check_shards(
@@ -149,6 +167,8 @@ def _check_shards(
             arguments.floating(name, x)
             if x.ndim == 0:
                 raise ValueError(f"{name} is a scalar; expected at least one dimension to split")
+        if input.ndim == 1 and batch is not None and (vocab is not None or sharding.vocab_size is not None):
+            raise ValueError("input has one dimension, which cannot be both the batch and the vocabulary")
     if sharding.vocab is not None:
         check_same_shape(input, target)
     if sharding.vocab_size is not None:
@@ -202,14 +222,16 @@ def local_sum(input: torch.Tensor, target: torch.Tensor, call: Call, divisor: in
     return backend.reduce("kl_div", (input, target), call.dims, options=options, dtype=call.dtype)[0]
 
 
-def sum_across(total: torch.Tensor, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+def sum_across(
+    total: torch.Tensor, call: Call, *, may_wait: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The loss from each rank's sum, and the global divisor, which is NaN if the shards do not tile."""
     vocab, columns = call.vocab, call.columns
     slots = 0 if vocab is None or columns is None else 2 * vocab.size()
     sums = total.new_zeros(2 + slots, dtype=torch.float64)
     sums[0] = total
     sums[1].fill_(call.divisor)
-    fault = None
+    fault, raises = None, slots and (may_wait or checks.raises_on_data(total))
     if vocab is not None:
         if columns is not None:
             sums[2 + 2 * vocab.rank()].fill_(columns.start)
@@ -218,15 +240,23 @@ def sum_across(total: torch.Tensor, call: Call) -> tuple[torch.Tensor, torch.Ten
         if columns is not None:
             starts, widths = sums[2::2], sums[3::2]
             fits = tile(starts, widths, columns.vocab_size)
-            if checks.raises_on_data(total) and not fits:
+            if raises and not fits:
                 fault = ValueError(tiling_error(starts, widths, columns.vocab_size, vocab))
             sums = torch.where(fits, sums[:2], torch.nan)
     if call.batch is not None:
         sums = collectives.total(sums, call.batch)
-    if slots and checks.raises_on_data(total) and sums[1].isnan():
+    if raises and sums[1].isnan():
         raise fault or ValueError("the shards do not tile the vocabulary on another rank of batch")
     divisor = sums[1] * 0 + 1 if call.reduction == "sum" else sums[1]
     return (sums[0] / divisor).to(call.dtype), divisor
+
+
+def check_tiling(call: Call, device: torch.device, *, may_wait: bool = False) -> torch.Tensor | None:
+    """For pointwise terms: 1, or NaN if the shards do not tile. None if their columns do not matter."""
+    if call.vocab is None or call.columns is None:
+        return None
+    columns_only = call._replace(reduction="sum", batch=call.batch if checks.active() else None)
+    return sum_across(torch.zeros((), device=device), columns_only, may_wait=may_wait)[1]
 
 
 def _forward(
@@ -234,7 +264,8 @@ def _forward(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The value, and the divisor if only the device knows it."""
     if call.reduction == "none":
-        return terms(input, target, call), None
+        value, tiled = terms(input, target, call), check_tiling(call, input.device)
+        return value if tiled is None else value.mul_(tiled), tiled
     if call.vocab is None and call.batch is None:
         return local_sum(input, target, call, call.divisor), None
     return sum_across(local_sum(input, target, call), call)

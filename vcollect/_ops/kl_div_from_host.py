@@ -66,8 +66,9 @@ def kl_div_from_host(
         else:
             result.permute(order)[index].copy_(kl_div.terms(chunk[0], chunk[1], part))
     if result is not None:
+        kl_div.check_tiling(call, gpu, may_wait=True)
         return kl_div.restore_padding(result, call)
-    return kl_div.sum_across(total, call)[0].cpu()
+    return kl_div.sum_across(total, call, may_wait=True)[0].cpu()
 
 
 def _check(input: torch.Tensor, target: torch.Tensor, device: torch.device | str | int) -> None:

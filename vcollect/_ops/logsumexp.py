@@ -1,5 +1,6 @@
 """log(sum(exp(x))) over dimensions that may be split across ranks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,14 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._backend import shortcuts
-from vcollect._ops import arguments
+from vcollect._ops import arguments, dtensors
 from vcollect._ops.autograd import as_row_data, first_order, is_recorded
 from vcollect._ops.exchange import merge_across
 from vcollect._ranks import checks, groups
 from vcollect._ranks.groups import Group
+
+BASE_E = (math.log2(math.e),)
+"""The kernel's option for natural logarithms."""
 
 
 def logsumexp(
@@ -35,6 +39,14 @@ def logsumexp(
     Returns:
         The same result on every rank. A row of all -inf gives -inf, with gradient 0.
     """
+    if dtensors.is_dtensor(x):
+        return dtensors.reduce(
+            x,
+            dim,
+            keepdim,
+            group,
+            lambda local, ranks: logsumexp(local, dim, keepdim, group=ranks, dtype=dtype),
+        )
     key = None
     if group is None:
         value, key = shortcuts.attempt(("logsumexp", dim, keepdim, dtype), (x,))
@@ -42,13 +54,13 @@ def logsumexp(
             return value
     ranks = groups.optional(group)
     floats, dims = checks.validate(
-        "logsumexp", (ranks,), x, lambda: _check(x, dim, keepdim, dtype), lambda found: _facts(*found, dtype)
+        "logsumexp", (ranks,), x, lambda: _check(x, dim, keepdim, dtype), lambda found: facts(*found, dtype)
     )
     value = _run(floats, dims, ranks, dtype)
     if keepdim:
         value = value.view([1 if each in dims else size for each, size in enumerate(x.shape)])
     if key is not None and floats is x:
-        shortcuts.remember(key, "logsumexp", (x,), dims, (), value)
+        shortcuts.remember(key, "logsumexp", (x,), dims, BASE_E, value)
     return value
 
 
@@ -62,12 +74,12 @@ def all_logsumexp(x: torch.Tensor, group: Group | None, *, dtype: torch.dtype | 
     """
     ranks = groups.required(group)
     x = checks.validate(
-        "all_logsumexp", (ranks,), x, lambda: _as_float(x, dtype), lambda found: _facts(found, (), dtype)
+        "all_logsumexp", (ranks,), x, lambda: as_float(x, dtype), lambda found: facts(found, (), dtype)
     )
     return _run(x, (), ranks, dtype)
 
 
-def _as_float(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+def as_float(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     """x in a dtype that is precise enough for the result. Integers are promoted, as in torch."""
     arguments.tensor("x", x)
     if dtype is not None:
@@ -82,13 +94,13 @@ def _as_float(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 def _check(
     x: torch.Tensor, dim: int | Sequence[int], keepdim: bool, dtype: torch.dtype | None
 ) -> tuple[torch.Tensor, tuple[int, ...]]:
-    x = _as_float(x, dtype)
+    x = as_float(x, dtype)
     arguments.flag("keepdim", keepdim)
     dims = arguments.dims(dim, x.ndim or 1)
     return x, dims if x.ndim else ()
 
 
-def _facts(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype | None) -> list[checks.Facts]:
+def facts(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype | None) -> list[checks.Facts]:
     return [
         {
             "dim": dims,
@@ -106,16 +118,20 @@ def _run(
 ) -> torch.Tensor:
     if is_recorded(x):
         return _LogSumExp.apply(x, dims, group, dtype or x.dtype)
-    return _forward(x, dims, group, dtype or x.dtype, False)[0]
+    return forward(x, dims, group, dtype or x.dtype, False)[0]
 
 
-def _forward(
-    x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype, keep_state: bool
+def forward(
+    x: torch.Tensor,
+    dims: tuple[int, ...],
+    group: ProcessGroup | None,
+    dtype: torch.dtype | None,
+    keep_state: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if group is None:
-        return backend.reduce("logsumexp", (x,), dims, dtype=dtype, keep_state=keep_state)
-    _, state = backend.reduce("logsumexp", (x,), dims, keep_state=True)
-    return merge_across("logsumexp", state, x, group, dtype)
+        return backend.reduce("logsumexp", (x,), dims, options=BASE_E, dtype=dtype, keep_state=keep_state)
+    _, state = backend.reduce("logsumexp", (x,), dims, options=BASE_E, keep_state=True)
+    return merge_across("logsumexp", state, x, group, BASE_E, dtype)
 
 
 class _LogSumExp(torch.autograd.Function):
@@ -123,7 +139,7 @@ class _LogSumExp(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype
     ) -> torch.Tensor:
-        value, state = _forward(x, dims, group, dtype, True)
+        value, state = forward(x, dims, group, dtype, True)
         ctx.save_for_backward(x, state)
         ctx.dims, ctx.checked = dims, checks.mesh_to_check(group)
         return value
@@ -135,6 +151,12 @@ class _LogSumExp(torch.autograd.Function):
         checks.same_upstream("logsumexp", ctx.checked, upstream)
         upstream, stride = as_row_data(upstream, state.dtype)
         (gradient,) = backend.map(
-            "logsumexp", "gradient", (x,), (x.dtype,), ctx.dims, row_data=(state, upstream), options=(stride,)
+            "logsumexp",
+            "gradient",
+            (x,),
+            (x.dtype,),
+            ctx.dims,
+            row_data=(state, upstream),
+            options=(*BASE_E, stride),
         )
         return gradient, None, None, None

@@ -5,17 +5,16 @@ may differ in their backend. A twin sees its inputs as [rows, length] in the dty
 as a sequence of fields. It has `local_state`, `merge` and `finish`, and a function for each map.
 """
 
+import importlib
 import math
 from collections.abc import Sequence
-from types import ModuleType
 
 import torch
 
-from vcollect._backend.kernels import Options, RowData, Tensors, state_dtype
+from vcollect._backend.kernels import KERNELS, Options, RowData, Tensors, state_dtype
 from vcollect._backend.layout import result_shape
-from vcollect._backend.plain import kl_div, logsumexp
 
-_TWINS: dict[str, ModuleType] = {"logsumexp": logsumexp, "kl_div": kl_div}
+_TWINS = {kernel: importlib.import_module(f"{__name__}.{kernel}") for kernel in KERNELS}
 
 
 def local_state(

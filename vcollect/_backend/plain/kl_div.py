@@ -4,18 +4,13 @@ import math
 
 import torch
 
-from vcollect._backend.kernels import Options, Tensors
+from vcollect._backend.kernels import MASKED, Options, Tensors
 
-MASKED = -1e4
-"""A log-probability at or below this stands for a probability of exactly 0."""
+from .sum import merge
 
 
 def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    return [terms(inputs, row_data, options)[0].sum(-1)]
-
-
-def merge(fields: Tensors, options: Options) -> Tensors:
-    return [fields[0].sum(-1)]
+    return merge(terms(inputs, row_data, options), options)
 
 
 def finish(fields: Tensors, options: Options) -> Tensors:

@@ -1,27 +1,38 @@
-"""The twin of kernels/states/max_sum.h. Each function reduces the last dimension."""
+"""The twin of kernels/states/max_sum.h. `rate` is log2(base) / temperature."""
+
+import math
 
 import torch
 
 
 def finite_max(x: torch.Tensor) -> torch.Tensor:
-    """The maximum, clamped to the finite numbers. NaN is left to the sum."""
+    """The maximum of each row, as a column, clamped to the finite numbers. NaN is left to the sum."""
     lowest = torch.finfo(x.dtype).min
     if x.shape[-1] == 0:
-        return x.new_full(x.shape[:-1], lowest)
-    return x.nan_to_num(nan=lowest).amax(-1)
+        return x.new_full((len(x), 1), lowest)
+    return x.nan_to_num(nan=lowest).amax(-1, keepdim=True)
 
 
-def of(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The state of x."""
-    return merge(x, 1.0)
+def weights(x: torch.Tensor, top: torch.Tensor, rate: float) -> torch.Tensor:
+    return ((x - top) * rate).exp2()
 
 
-def merge(maxima: torch.Tensor, sums: torch.Tensor | float) -> tuple[torch.Tensor, torch.Tensor]:
-    """The state of several states."""
+def merge(maxima: torch.Tensor, sums: torch.Tensor | float, rate: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The state of a row of states. An element is a state whose sum is 1."""
     top = finite_max(maxima)
-    return top, ((maxima - top[:, None]).exp() * sums).sum(-1)
+    return top[:, 0], (weights(maxima, top, rate) * sums).sum(-1)
 
 
-def per_weight(amount: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
-    """amount / total, or 0 where there is no weight to share it among."""
-    return torch.where(total == 0, 0.0, amount / total)
+def normaliser(total: torch.Tensor) -> torch.Tensor:
+    """The sum, or NaN where the row has no softmax."""
+    return torch.where((total > 0) & (total < math.inf), total, math.nan)
+
+
+def weigh(weight: torch.Tensor, amount: torch.Tensor) -> torch.Tensor:
+    """The product, which is 0 where the weight is, whatever the amount."""
+    return torch.where(weight == 0, 0.0, weight * amount)
+
+
+def columns(state: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The fields of states [*rows, fields], each as a column."""
+    return state.view(-1, state.shape[-1], 1).unbind(1)

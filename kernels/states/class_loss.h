@@ -1,0 +1,85 @@
+// What the losses over a row of logits share.
+//
+// Row data: the labels (int64) or the mask (bytes, or null); the upstream gradient; the merged states so far.
+// Options: the temperature, one of the loss's own, the upstream's stride, and for labels the shard's first
+// column, its width and the label to ignore.
+//
+// A state's field `counts` is positive for a row that counts, 0 for one that does not, and NaN after a fault in
+// the data. The last value of each loss is 1, 0 or NaN accordingly.
+#pragma once
+
+#include "states/max_sum.h"
+
+namespace vc {
+
+struct CountedRow : ClassRow {
+  Real counts;
+};
+
+struct ClassLoss {
+  static constexpr bool kColumns = false;
+
+  const void* selector;
+  const float *upstream, *states[2];
+  float rate, inverse_temperature;
+  int upstream_stride;
+  int64_t start, width;
+  double ignored;
+
+  explicit ClassLoss(const vc_call& call)
+      : selector(call.row_data[0]),
+        upstream(static_cast<const float*>(call.row_data[1])),
+        states{static_cast<const float*>(call.row_data[2]), static_cast<const float*>(call.row_data[3])},
+        rate(1.4426950408889634 / call.options[0]),
+        inverse_temperature(1 / call.options[0]),
+        upstream_stride(call.options[2]),
+        start(call.options[3]),
+        width(call.options[4]),
+        ignored(call.options[5]) {}
+
+  VC_DEVICE float padding(int) const { return -kInf; }
+
+  VC_DEVICE CountedRow masked_row(RowIndex index) const {
+    const int mask = selector ? static_cast<const uint8_t*>(selector)[first_row(index)] : 1;
+    return {{mask == 0}, splat(mask > 1 ? kNaN : mask)};
+  }
+
+  VC_DEVICE CountedRow labelled_row(RowIndex index) const {
+    const int64_t label = static_cast<const int64_t*>(selector)[first_row(index)];
+    const bool skipped = double(label) == ignored, here = !skipped && label >= start && label < start + width;
+    return {{skipped, here ? label - start : -1}, splat(skipped ? 0.0f : 1.0f)};
+  }
+
+  // The upstream gradient of value `which` over the temperature, or NaN if `counted` is.
+  VC_DEVICE Real scale(RowIndex index, Real counted, int which = 0) const {
+    return fetch(upstream + which, index, upstream_stride) * inverse_temperature * counted;
+  }
+
+  static VC_DEVICE Real counted(Real counts) { return select(counts > 0.0f, splat(1.0f), counts); }
+
+  // `value` where the row counts, and otherwise 0 or NaN.
+  static VC_DEVICE Real if_counted(Real counted, Real value) { return select(counted > 0.0f, value, counted); }
+
+  // Keeps NaN, which a maximum would drop.
+  static VC_DEVICE Real non_negative(Real x) { return select(x < 0.0f, splat(0.0f), x); }
+};
+
+// The part of a state that follows the label.
+struct Label {
+  Real logit, owners, counts;
+
+  static VC_DEVICE Label of(const CountedRow& row, Real picked) {
+    return {picked, splat(row.column < 0 ? 0.0f : 1.0f), row.counts};
+  }
+
+  VC_DEVICE Label operator+(const Label& other) const {
+    return {logit + other.logit, owners + other.owners, counts + other.counts};
+  }
+
+  // A label that no shard holds is out of range.
+  VC_DEVICE Real counted() const {
+    return select((counts == 0.0f) | (owners == 1.0f), ClassLoss::counted(counts), splat(kNaN));
+  }
+};
+
+}  // namespace vc

@@ -1,0 +1,15 @@
+// What the reductions whose state is one plain sum share.
+#pragma once
+
+namespace vc {
+
+struct Sum {
+  struct State { Real sum; };
+  static constexpr int kValues = 1;
+
+  VC_DEVICE State identity() const { return {splat(0.0f)}; }
+  VC_DEVICE State merge(const State& a, const State& b) const { return {a.sum + b.sum}; }
+  VC_DEVICE void finish(const State& state, Real (&value)[1]) const { value[0] = state.sum; }
+};
+
+}  // namespace vc

@@ -1,0 +1,53 @@
+"""The twin of kernels/states/jsd.h."""
+
+import math
+
+import torch
+
+from vcollect._backend.kernels import Options, Tensors
+
+from . import max_sum
+from .class_loss import counted, if_counted, rate
+from .sum import merge
+
+__all__ = ["finish", "gradient", "local_state", "merge"]
+
+
+def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
+    first = row_data[2]
+    terms = [probability * ratio for probability, ratio in _compare(inputs, first, options)]
+    return *merge(terms, options), max_sum.columns(first)[-1][:, 0]
+
+
+def finish(fields: Tensors, options: Options) -> Tensors:
+    of_p, of_q, counts = fields
+    bits = options[1] * of_p + (1 - options[1]) * of_q
+    return *if_counted(counted(counts), (bits * math.log(2)).clamp(min=0)), counted(counts)
+
+
+def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
+    _, upstream, first, second = row_data
+    *divergences, counts = max_sum.columns(second)
+    scale = upstream.view(-1, 1) * (math.log(2) / options[0])
+    sides = zip(_compare(inputs, first, options), divergences, (options[1], 1 - options[1]), strict=True)
+    return if_counted(
+        counted(counts), *[p * (ratio - mean) * share * scale for (p, ratio), mean, share in sides]
+    )
+
+
+def _compare(
+    inputs: Tensors, first: torch.Tensor, options: Options
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The probability of each side, and log2 of its ratio to the mixture."""
+    fields, beta = max_sum.columns(first), options[1]
+    logs = [
+        ((x - top) * rate(options)).clamp(min=-1e4) - max_sum.normaliser(total).log2()
+        for x, top, total in zip(inputs, fields[0:4:2], fields[1:4:2], strict=True)
+    ]
+    top = torch.maximum(*logs)
+    p, q = ((log - top).exp2() for log in logs)
+    # A share near 0 may underflow, and equal sides have to give exactly 0.
+    mixture = torch.where(
+        p == q, 0.0, (beta * p + (1 - beta) * q).clamp(min=torch.finfo(p.dtype).tiny).log2()
+    )
+    return [(log.exp2(), log - top - mixture) for log in logs]

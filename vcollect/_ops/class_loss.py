@@ -1,0 +1,234 @@
+"""What the losses over rows of logits share: one read for each stage, one collective, and the reduction.
+
+A `Loss` says what to compute, and `compute` does the rest. `rows`, `total` and `gradients` are its steps.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed import ProcessGroup
+
+from vcollect import _backend as backend
+from vcollect._ranks import checks, collectives
+from vcollect._ranks.columns import Columns, gather_with_columns
+
+from .autograd import as_row_data, first_order, is_recorded
+
+
+class Loss(NamedTuple):
+    """A loss and its checked options. kernels/states/class_loss.h says how the kernels take them."""
+
+    name: str
+    stages: tuple[str, ...]
+    """The kernels. Each reads the logits, and sees the merged states of those before it."""
+    temperature: float = 1.0
+    option: float = 0.0
+    ignore_index: int | None = None
+    """None if rows are chosen by a mask rather than by labels."""
+    swapped: bool = False
+    """Whether the kernels take the logits in reverse order."""
+
+
+class Call(NamedTuple):
+    """A loss, and the checked arguments that are not tensors."""
+
+    loss: Loss
+    reduction: str
+    dtype: torch.dtype
+    columns: Columns
+    vocab: ProcessGroup | None
+    batch: ProcessGroup | None
+    gradient_scale: int
+
+    def options(self, upstream_stride: int = 0) -> tuple[float, ...]:
+        loss, (start, width, _) = self.loss, self.columns
+        return loss.temperature, loss.option, upstream_stride, start, width, loss.ignore_index or 0
+
+
+class Rows(NamedTuple):
+    values: torch.Tensor
+    """[values, *rows]. The last is 1 for a row that counts, 0 for one that does not, and NaN after a fault."""
+    states: list[torch.Tensor]
+    tiling: Callable[[], str | None] | None
+    """If the shards' columns travelled, says what is wrong with them. It waits for the device."""
+
+
+def compute(
+    call: Call,
+    logits: Sequence[torch.Tensor],
+    selector: torch.Tensor | None,
+    denominator: torch.Tensor | None,
+) -> torch.Tensor:
+    """The loss of this rank's logits, with autograd. `selector` holds the labels or the mask."""
+    first, second = logits[0], logits[1] if len(logits) > 1 else None
+    if is_recorded(first, second):
+        return _ClassLoss.apply(first, second, selector, denominator, call)
+    return _forward(call, logits, selector, denominator)[0]
+
+
+def rows(call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | None) -> Rows:
+    """Each row's values over the whole vocabulary. Each stage makes one collective if that is split."""
+    loss, width, options = call.loss, call.columns.width, call.options()
+    inputs = tuple(x if x.shape[-1] == width else x[..., :width] for x in _in_kernel_order(loss, logits))
+    needs_columns = loss.ignore_index is not None or call.columns.vocab_size is not None
+    states: list[torch.Tensor] = []
+    tiling = None
+    for kernel in loss.stages:
+        dtype = call.dtype if kernel == loss.stages[-1] else None
+        values, state = backend.reduce(
+            kernel,
+            inputs,
+            (inputs[0].ndim - 1,),
+            row_data=(selector, None, *states),
+            options=options,
+            dtype=dtype if call.vocab is None else None,
+            keep_state=True,
+        )
+        if call.vocab is not None:
+            if needs_columns and not states:
+                gathered, tiling = gather_with_columns(state, call.columns, call.vocab)
+            else:
+                gathered = collectives.gather(state, call.vocab)
+            values, state = backend.merge(kernel, gathered, inputs, options=options, dtype=dtype)
+        states.append(state)
+    return Rows(values, states, tiling)
+
+
+def total(
+    call: Call, values: torch.Tensor, denominator: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The reduced loss, and what it was divided by, which is NaN after a fault on any rank."""
+    sums = values.flatten(1).sum(1, dtype=torch.float64) if values.ndim > 1 else values.double()
+    if call.batch is not None:
+        sums = collectives.total(sums, call.batch)
+    loss, count = sums.unbind()
+    if call.reduction == "sum":
+        divisor = count.clamp(1, 1)
+    elif denominator is None:
+        divisor = count.clamp(min=1)
+    else:
+        usable = (denominator > 0) & (denominator < torch.inf)
+        divisor = torch.where(count > 0, torch.where(usable, denominator, torch.nan), count + 1)
+    return (loss / divisor).to(call.dtype), divisor
+
+
+def gradients(
+    call: Call,
+    logits: Sequence[torch.Tensor],
+    selector: torch.Tensor | None,
+    states: Sequence[torch.Tensor],
+    upstream: torch.Tensor,
+    wanted: Sequence[bool],
+) -> Sequence[torch.Tensor | None]:
+    """The gradient of each of `logits` that is `wanted`. `upstream` is a scalar, [*rows] or [values, *rows]."""
+    if upstream.ndim == logits[0].ndim:
+        upstream, stride = upstream.movedim(0, -1).contiguous(), len(upstream)
+    elif upstream.ndim == 0:
+        stride = 0
+    else:
+        upstream, stride = as_row_data(upstream, call.dtype)
+    inputs, width = tuple(_in_kernel_order(call.loss, logits)), call.columns.width
+    dtypes = [x.dtype if needed else None for x, needed in zip(logits, wanted, strict=True)]
+    results = backend.map(
+        call.loss.stages[-1],
+        "gradient",
+        inputs,
+        _in_kernel_order(call.loss, dtypes),
+        (inputs[0].ndim - 1,),
+        row_data=(selector, upstream, *states),
+        options=call.options(stride),
+        width=width if any(x.shape[-1] != width for x in inputs) else None,
+    )
+    return _in_kernel_order(call.loss, results)
+
+
+def reduced_upstream(call: Call, upstream: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
+    """What a reduced loss's upstream gradient comes to for each row."""
+    scaled = upstream / divisor
+    return (scaled if call.gradient_scale == 1 else scaled * call.gradient_scale).to(call.dtype)
+
+
+def raise_faults(
+    call: Call,
+    values: torch.Tensor,
+    tiling: Callable[[], str | None] | None,
+    selector: torch.Tensor | None,
+    denominator: torch.Tensor | None,
+    divisor: torch.Tensor | None,
+) -> None:
+    """Raises for a fault in the data, where that does not mean a wait for the GPU. Call it after the last
+    collective, so that no rank is left waiting."""
+    if not checks.raises_on_data(values):
+        return
+    faulty, message = values[-1].isnan(), tiling() if tiling else None
+    if message is None and selector is not None and faulty.any():
+        row = tuple(faulty.nonzero()[0].tolist())
+        if call.loss.ignore_index is None:
+            message = f"mask is neither 0 nor 1 in row {list(row)}"
+        else:
+            message = (
+                f"target is {selector[row].item()} in row {list(row)}, which is out of range; expected a class "
+                f"of the vocabulary, or the ignore_index {call.loss.ignore_index}"
+            )
+    failed = divisor is not None and bool(divisor.isnan())
+    if message is None and failed and denominator is not None and not 0 < denominator < torch.inf:
+        message = f"denominator is {denominator.item()} while rows count; expected a positive number"
+    if checks.active():
+        checks.share_error(
+            call.loss.name, (call.vocab, call.batch), values, ValueError(message) if message else None
+        )
+    if message or failed or faulty.any():
+        raise ValueError(
+            message or "another rank has a bad label, mask or shard; vcollect.checked() names it"
+        )
+
+
+def _in_kernel_order(loss: Loss, items: Sequence[Any]) -> Sequence[Any]:
+    return items[::-1] if loss.swapped else items
+
+
+def _forward(
+    call: Call,
+    logits: Sequence[torch.Tensor],
+    selector: torch.Tensor | None,
+    denominator: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
+    values, states, tiling = rows(call, logits, selector)
+    if call.reduction == "none":
+        # A copy, since autograd forbids changing in place a view that a Function returns.
+        result, divisor = (values[0] if len(values) == 2 else values[:-1]).clone(), None
+    else:
+        result, divisor = total(call, values, denominator)
+    raise_faults(call, values, tiling, selector, denominator, divisor)
+    return result, divisor, states
+
+
+class _ClassLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        first: torch.Tensor,
+        second: torch.Tensor | None,
+        selector: torch.Tensor | None,
+        denominator: torch.Tensor | None,
+        call: Call,
+    ) -> torch.Tensor:
+        result, divisor, states = _forward(
+            call, [first] if second is None else [first, second], selector, denominator
+        )
+        ctx.save_for_backward(first, second, selector, divisor, *states)
+        ctx.call = call
+        ctx.checked = checks.mesh_to_check(call.vocab, None if divisor is None else call.batch)
+        return result
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[Any, ...]:
+        first, second, selector, divisor, *states = saved
+        checks.same_upstream(ctx.call.loss.name, ctx.checked, upstream)
+        if divisor is not None:
+            upstream = reduced_upstream(ctx.call, upstream, divisor)
+        logits = [first] if second is None else [first, second]
+        found = gradients(ctx.call, logits, selector, states, upstream, ctx.needs_input_grad[: len(logits)])
+        return found[0], None if second is None else found[1], None, None, None

@@ -1,0 +1,185 @@
+"""The merge of logsumexp, carrying a vector: partial results of attention over parts of the keys."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed import ProcessGroup
+
+from vcollect import _backend as backend
+from vcollect._ranks import checks, collectives, groups
+from vcollect._ranks.groups import Group
+
+from . import arguments, dtensors
+from .autograd import first_order, is_recorded
+from .exchange import is_large, merge_scattered
+
+_RATES = {"e": math.log2(math.e), "2": 1.0}
+
+
+def merge_states(
+    values: torch.Tensor, lse: torch.Tensor, *, dim: int = 0, base: str = "e"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Merges states along `dim`: the mean of `values` under the softmax of `lse`, and the logsumexp of `lse`.
+
+    A state whose lse is -inf is empty, and its values are ignored even if NaN. Only empty states give (0, -inf).
+
+    Args:
+        values: [..., D].
+        lse: [...], the logarithm of each state's total weight.
+        dim: The dimension of `lse` that counts the states.
+        base: The base of those logarithms, "e" or "2".
+
+    Returns:
+        The merged values and lse, without `dim`, in their own dtypes. Both are differentiable.
+    """
+    if dtensors.is_dtensor(values) or dtensors.is_dtensor(lse):
+        return dtensors.merge(values, lse, dim, lambda *local: _merge("merge_states", *local, dim, base))
+    return _merge("merge_states", values, lse, None, arguments.integer("dim", dim), base)
+
+
+def all_merge_states(
+    values: torch.Tensor, lse: torch.Tensor, group: Group | None, *, base: str = "e"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`merge_states` of one state from each rank of `group`. Every rank gets the same result.
+
+    Args:
+        values: [..., D], of the same shape on every rank.
+        lse: [...].
+        group: The ranks.
+        base: "e" or "2".
+    """
+    return _merge("all_merge_states", values, lse, groups.required(group), None, base)
+
+
+class _Call(NamedTuple):
+    dims: tuple[int, ...]
+    rate: float
+    group: ProcessGroup | None
+
+
+def _merge(
+    operation: str, values: torch.Tensor, lse: torch.Tensor, group: Group | None, dim: int | None, base: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    ranks = groups.optional(group)
+    dims = checks.validate(
+        operation,
+        (ranks,),
+        values,
+        lambda: _check(values, lse, dim, base),
+        lambda dims: _facts(values, lse, dims, base),
+    )
+    call = _Call(dims, _RATES[base], ranks)
+    wide = lse.to(backend.state_dtype(values.dtype, lse.dtype))
+    if is_recorded(values, lse):
+        merged, total = _MergeStates.apply(values, wide, call)
+    else:
+        merged, total, _, _ = _forward(values, wide, call, False)
+    return merged, total.to(lse.dtype)
+
+
+def _check(values: torch.Tensor, lse: torch.Tensor, dim: int | None, base: str) -> tuple[int, ...]:
+    arguments.floating("values", values)
+    arguments.floating("lse", lse)
+    arguments.same_device("values", values, "lse", lse)
+    arguments.choice("base", base, ("e", "2"))
+    if values.ndim == 0 or values.shape[:-1] != lse.shape:
+        raise ValueError(
+            f"values has shape {tuple(values.shape)} and lse {tuple(lse.shape)}; expected [..., D] and [...]"
+        )
+    return () if dim is None else (arguments.dim(dim, lse.ndim),)
+
+
+def _facts(values: torch.Tensor, lse: torch.Tensor, dims: tuple[int, ...], base: str) -> list[checks.Facts]:
+    return [
+        {
+            "the shape of the result": backend.result_shape(values.shape, dims),
+            "the dtypes": (values.dtype, lse.dtype),
+            "the device type": values.device.type,
+            "base": base,
+            "whether a gradient is needed": is_recorded(values, lse),
+        }
+    ]
+
+
+def _softmax(lse: torch.Tensor, state: torch.Tensor, dims: tuple[int, ...], rate: float) -> torch.Tensor:
+    """Each state's weight, which is the gradient of logsumexp."""
+    row_data = (state, state.new_ones(1))
+    return backend.map(
+        "logsumexp", "gradient", (lse,), (lse.dtype,), dims, row_data=row_data, options=(rate, 0)
+    )[0]
+
+
+def _mean(
+    values: torch.Tensor,
+    weights: torch.Tensor,
+    dims: tuple[int, ...],
+    dtype: torch.dtype | None,
+    keep_wide: bool,
+) -> tuple[Any, Any]:
+    """The weighted sum in `dtype`, and if asked for, before its rounding."""
+    inputs = (values, weights[..., None].expand(values.shape))
+    mean, state = backend.reduce("weighted_sum", inputs, dims, dtype=dtype, keep_state=keep_wide)
+    return mean, state[..., 0] if keep_wide else None
+
+
+def _merge_packed(packed: torch.Tensor, rate: float) -> torch.Tensor:
+    """Merges along dimension 0 states whose last dimension holds the values, the maximum and the sum."""
+    _, state = backend.merge("logsumexp", packed[..., -2:], (packed,), options=(rate,))
+    weights = _softmax(packed[..., -2], state, (0,), rate) * packed[..., -1]
+    return torch.cat([_mean(packed[..., :-2], weights, (0,), packed.dtype, False)[0], state], -1)
+
+
+def _forward(
+    values: torch.Tensor, lse: torch.Tensor, call: _Call, keep_wide: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The two results, then the merged values before their rounding, and the state of lse."""
+    dims, rate, group = call
+    total, state = backend.reduce(
+        "logsumexp", (lse,), dims, options=(rate,), dtype=lse.dtype, keep_state=True
+    )
+    weights = _softmax(lse, state, dims, rate)
+    if group is None:
+        merged, wide = _mean(values, weights, dims, values.dtype, keep_wide)
+        return merged, total, wide, state
+    packed = torch.cat([_mean(values, weights, dims, lse.dtype, False)[0], state], -1)
+    if is_large(packed, group):
+        packed = merge_scattered(packed, group, lambda parts: _merge_packed(parts, rate))
+    else:
+        packed = _merge_packed(collectives.gather(packed, group), rate)
+    total, state = backend.merge(
+        "logsumexp", packed[None, ..., -2:], (lse,), options=(rate,), dtype=lse.dtype
+    )
+    wide = packed[..., :-2]
+    return wide.to(values.dtype, memory_format=torch.contiguous_format, copy=True), total, wide, state
+
+
+class _MergeStates(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, lse: torch.Tensor, call: _Call) -> tuple[torch.Tensor, ...]:
+        merged, total, wide, state = _forward(values, lse, call, True)
+        ctx.save_for_backward(values, lse, wide, state)
+        ctx.call, ctx.checked = call, checks.mesh_to_check(call.group)
+        return merged, total
+
+    @staticmethod
+    @first_order
+    def backward(
+        ctx: Any, saved: Sequence[torch.Tensor], of_merged: torch.Tensor, of_total: torch.Tensor
+    ) -> tuple[Any, ...]:
+        values, lse, wide, state = saved
+        dims, rate, _ = ctx.call
+        checks.same_upstream("all_merge_states", ctx.checked, of_merged, of_total)
+        weights = _softmax(lse, state, dims, rate)
+        for dim in dims:
+            of_merged, of_total, wide = of_merged.unsqueeze(dim), of_total.unsqueeze(dim), wide.unsqueeze(dim)
+        of_merged, of_values, of_lse = of_merged.expand(values.shape), None, None
+        if ctx.needs_input_grad[0]:
+            inputs = (of_merged, weights[..., None].expand(values.shape))
+            (of_values,) = backend.map("weighted_sum", "terms", inputs, (values.dtype,), dims)
+        if ctx.needs_input_grad[1]:
+            operands = (values, of_merged, wide.expand(values.shape))
+            pull, _ = backend.reduce("centred_dot", operands, (values.ndim - 1,), dtype=lse.dtype)
+            of_lse = torch.where(weights == 0, 0.0, weights * (pull * (rate * math.log(2)) + of_total))
+        return of_values, of_lse, None
