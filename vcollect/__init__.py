@@ -4,9 +4,13 @@ The public API is what `__all__` names, here and in the modules that it names.
 """
 
 from vcollect import nn, virtual
+from vcollect._ops.cross_entropy import TokenStats, cross_entropy, token_stats
+from vcollect._ops.divergences import jsd_with_logits, kl_div_with_logits
 from vcollect._ops.kl_div import kl_div
 from vcollect._ops.kl_div_from_host import kl_div_from_host
+from vcollect._ops.log_softmax import log_softmax
 from vcollect._ops.logsumexp import all_logsumexp, logsumexp
+from vcollect._ops.merge_states import all_merge_states, merge_states
 from vcollect._ops.slices import replicate, shard, unshard
 from vcollect._ranks.checks import checked
 from vcollect._ranks.sharding import Sharding, shard_range
@@ -15,15 +19,23 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Sharding",
+    "TokenStats",
     "all_logsumexp",
+    "all_merge_states",
     "checked",
+    "cross_entropy",
+    "jsd_with_logits",
     "kl_div",
     "kl_div_from_host",
+    "kl_div_with_logits",
+    "log_softmax",
     "logsumexp",
+    "merge_states",
     "nn",
     "replicate",
     "shard",
     "shard_range",
+    "token_stats",
     "unshard",
     "virtual",
 ]

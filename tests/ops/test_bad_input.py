@@ -65,6 +65,8 @@ def test_a_bad_group_is_named(device):
         vc.Sharding(vocab=world, batch=world, grad_sync="sum")
     with pytest.raises(ValueError, match="split tensors do not broadcast"):
         vc.kl_div(X, X[0], sharding=vc.Sharding(vocab=world))
+    with pytest.raises(ValueError, match="both the batch and the vocabulary"):
+        vc.kl_div(X[0], X[0], sharding=vc.Sharding(batch=world, grad_sync="sum", vocab_size=3))
     if dist.get_rank() == 1:
         with pytest.raises(ValueError, match="group does not contain this rank"):
             vc.logsumexp(X, 0, group=first)
@@ -84,8 +86,15 @@ def test_checked_raises_one_ranks_bad_argument_on_every_rank(device):
             vc.logsumexp(x, 7 if odd else 0, group=dist.group.WORLD)
         with pytest.raises(TypeError, match=f"rank {last}: x is NoneType"):
             vc.unshard(None if odd else x, 0, dist.group.WORLD)
+        with pytest.raises(IndexError, match=f"rank {last}: dim is 1"):
+            vc.nn.LogSumExp(1, group=dist.group.WORLD, shard_inputs=True)(x[0] if odd else x)
         for batch, vocab in meshes():
             sharding = vc.Sharding(vocab=vocab, batch=batch, grad_sync="sum")
+            layer = vc.nn.KLDivLoss(sharding=sharding, shard_inputs=True)
+            with pytest.raises(ValueError, match=f"rank {last}: input has shape"):
+                layer(x, x[:, :3] if odd else x)
+            with pytest.raises(ValueError, match="disagree on the shape"):
+                layer(*[x[:, :3] if odd else x] * 2)
             with pytest.raises(ValueError, match=f"rank {last}: reduction is"):
                 vc.kl_div(x, x, reduction='"é' * 5000 if odd else "sum", sharding=sharding)
         assert_still_usable(device)
@@ -145,13 +154,15 @@ def test_shards_that_do_not_tile_give_no_plausible_number(device):
         sharding = vc.Sharding(
             vocab=vocab, batch=batch, grad_sync="sum", vocab_start=start, vocab_size=4 * vocab.size()
         )
-        for reduction in ("sum", "batchmean"):
+        for reduction in ("sum", "batchmean", "none"):
             with vc.checked(), pytest.raises(ValueError, match="do not tile"):
                 vc.kl_div(x, x.detach(), reduction=reduction, sharding=sharding)
-            if x.is_cuda:
+            if reduction == "none" and 3 not in dist.get_process_group_ranks(vocab):
+                assert vc.kl_div(x, x, reduction=reduction, sharding=sharding).isfinite().all()
+            elif x.is_cuda:
                 value = vc.kl_div(x, x.detach(), reduction=reduction, sharding=sharding)
-                assert value.isnan()
-                assert torch.autograd.grad(value, x)[0].isnan().all()
+                assert value.isnan().all()
+                assert torch.autograd.grad(value.sum(), x)[0].isnan().all()
             else:
                 with pytest.raises(ValueError, match="do not tile"):
                     vc.kl_div(x, x.detach(), reduction=reduction, sharding=sharding)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 
@@ -256,6 +257,13 @@ def test_padding_is_never_read(device):
             torch.testing.assert_close(shard.grad, vc.shard(gradient, 1, world).float())
 
 
+def test_a_broadcast_16_bit_gradient_is_rounded_once(device, backend):
+    input = torch.full((1, 100), -10.8, dtype=torch.float16, device=device, requires_grad=True)
+    (vc.kl_div(input, torch.full((1024, 1), 2e-5, device=device), reduction="sum") / 1024).backward()
+    expected = torch.full_like(input, -2e-5, dtype=torch.float64)
+    assert_gradient(input.grad, expected, expected)
+
+
 def test_unsplit_inputs_may_be_padded_differently(device, backend):
     input, target = distributions(Draw(0, device), (4, 13), True, False, DTYPES[:1] * 2)
     padded = F.pad(input, (0, 3), value=NAN), F.pad(target, (0, 7), value=NAN)
@@ -272,7 +280,8 @@ def test_each_group_costs_one_all_reduce_and_backward_none(device):
         sharding = vc.Sharding(vocab=vocab, batch=batch, grad_sync="sum", vocab_size=5 * vocab.size())
         with counting_collectives() as calls:
             vc.kl_div(x, x, sharding=sharding).backward()
-            vc.kl_div(x, x, sharding=sharding, reduction="none").sum().backward()
+            unpadded = dataclasses.replace(sharding, vocab_size=None)
+            vc.kl_div(x, x, sharding=unpadded, reduction="none").sum().backward()
         assert [name for name, _ in calls] == ["total"] * ((batch.size() > 1) + (vocab.size() > 1))
 
 

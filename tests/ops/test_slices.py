@@ -41,8 +41,17 @@ def test_unshard_joins_slices_of_any_sizes(device):
 
 @on_ranks(2)
 def test_unshard_refuses_slices_that_do_not_fit(device):
-    with pytest.raises(ValueError, match=r"shapes \[\[2, 3\], \[2, 4\]\]"):
-        vc.unshard(torch.zeros(2, 3 + dist.get_rank(), device=device), 0, dist.group.WORLD)
+    x = torch.ones(2, 3, dtype=torch.float16)
+    for odd in (x[:, :2], x[0], x.bfloat16()):
+        with pytest.raises(ValueError, match="but not on every rank"):
+            vc.unshard((odd if dist.get_rank() else x).to(device), 0, dist.group.WORLD)
+
+
+@on_ranks(2)
+def test_autocast_leaves_slices_alone(device):
+    x = torch.ones(3, dtype=torch.float16, device=device)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert torch.equal(vc.unshard(vc.shard(x, 0, dist.group.WORLD), 0, dist.group.WORLD), x)
 
 
 @on_ranks(1, 2, 3, 4)

@@ -82,6 +82,11 @@ def test_a_tracer_sees_the_call(device, native_only, operation):
     assert_same_bits(make_fx(operation)(x)(other), operation(other))
 
 
+def test_functionalize_sees_the_call(operation):
+    x = Draw(0).normal(4, 9)
+    assert_same_bits(operation(x), torch.func.functionalize(operation)(x))
+
+
 def test_a_lazily_negated_view_is_read_with_its_sign(device, native_only):
     z = torch.view_as_complex(Draw(0, device).normal(4, 9, 2))
     vc.logsumexp(z.imag, 1)

@@ -35,7 +35,7 @@ def run(
     denominator: Denominator,
     sharding: Sharding | None,
 ) -> torch.Tensor:
-    """The operation `name`. `loss` checks its own options, and `logits` are by the names of their arguments."""
+    """The operation `name`. `loss` checks its own options, and `logits` go by their arguments' names."""
     tensors = list(logits.values())
     if any(dtensors.is_dtensor(x) for x in tensors):
         split = dtensors.Split(logits, sharding)
@@ -111,7 +111,7 @@ def check(
 def facts(
     checked: Checked, tensors: Sequence[torch.Tensor | None], rows: Sequence[int], sharding: Sharding | None
 ) -> list[checks.Facts]:
-    """What the ranks of `vocab`, and of `batch`, have to agree on. `tensors` are those that take gradients."""
+    """What the ranks of `vocab`, and of `batch`, have to agree on. `tensors` are the floating inputs."""
     call, loss = checked.call, checked.call.loss
     common: checks.Facts = {
         "the dtypes": [None if x is None else x.dtype for x in tensors],
@@ -137,7 +137,7 @@ def _per_row(name: str, value: torch.Tensor, shape: torch.Size, like: torch.Tens
     arguments.same_device(name, value, "the logits", like)
     if value.shape != shape[:-1]:
         raise ValueError(
-            f"{name} has shape {tuple(value.shape)}; expected {tuple(shape[:-1])}, which is that of the logits "
+            f"{name} has shape {tuple(value.shape)}; expected {tuple(shape[:-1])}, that of the logits "
             "without their last dimension, the classes"
         )
 

@@ -48,7 +48,7 @@ class Call(NamedTuple):
 
 class Rows(NamedTuple):
     values: torch.Tensor
-    """[values, *rows]. The last is 1 for a row that counts, 0 for one that does not, and NaN after a fault."""
+    """[values, *rows]. The last is 1 for a row that counts, 0 for any other, and NaN after a fault."""
     states: list[torch.Tensor]
     tiling: Callable[[], str | None] | None
     """If the shards' columns travelled, says what is wrong with them. It waits for the device."""
@@ -121,7 +121,7 @@ def gradients(
     upstream: torch.Tensor,
     wanted: Sequence[bool],
 ) -> Sequence[torch.Tensor | None]:
-    """The gradient of each of `logits` that is `wanted`. `upstream` is a scalar, [*rows] or [values, *rows]."""
+    """The `wanted` gradients of the logits. `upstream` is a scalar, [*rows] or [values, *rows]."""
     if upstream.ndim == logits[0].ndim:
         upstream, stride = upstream.movedim(0, -1).contiguous(), len(upstream)
     elif upstream.ndim == 0:
@@ -168,8 +168,8 @@ def raise_faults(
             message = f"mask is neither 0 nor 1 in row {list(row)}"
         else:
             message = (
-                f"target is {selector[row].item()} in row {list(row)}, which is out of range; expected a class "
-                f"of the vocabulary, or the ignore_index {call.loss.ignore_index}"
+                f"target is {selector[row].item()} in row {list(row)}, which is out of range; expected a "
+                f"class, or the ignore_index {call.loss.ignore_index}"
             )
     failed = divisor is not None and bool(divisor.isnan())
     if message is None and failed and denominator is not None and not 0 < denominator < torch.inf:

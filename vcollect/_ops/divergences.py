@@ -63,8 +63,8 @@ def jsd_with_logits(
 ) -> torch.Tensor:
     """β·KL(teacher ‖ M) + (1 - β)·KL(student ‖ M), where M = β·teacher + (1 - β)·student.
 
-    `beta=0` means KL(teacher ‖ student), and `beta=1` the reverse. Between them the logits are read twice, with
-    two collectives. The other arguments are those of `kl_div_with_logits`.
+    `beta=0` means KL(teacher ‖ student), and `beta=1` the reverse. Between them the logits are read
+    twice, with two collectives. The other arguments are those of `kl_div_with_logits`.
     """
     logits = {"student": student, "teacher": teacher}
     return run(

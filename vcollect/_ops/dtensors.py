@@ -67,22 +67,22 @@ class Split:
         mesh_of(sharding)
         given = sharding or Sharding()
         if given.vocab is not None or given.batch is not None or given.vocab_start is not None:
-            raise ValueError(
-                f"{name} is a DTensor, which has its own layout; sharding may give only vocab_size and grad_sync"
-            )
+            raise ValueError(f"{name} is a DTensor, so sharding may give only vocab_size and grad_sync")
         self._first, self._dims = first, _split_dims(name, first)
         if any(dim is not None for dim in self._dims):
             for other, x in inputs.items():
                 if x.shape != first.shape:
                     raise ValueError(
-                        f"{name} has shape {tuple(first.shape)} and {other} {tuple(x.shape)}; expected one shape"
+                        f"{name} has shape {tuple(first.shape)} and {other} {tuple(x.shape)}; "
+                        "expected one shape"
                     )
         last = first.ndim - 1
         vocab = _group_over(name, first, (last,), None)
         batch = _group_over(name, first, tuple(range(last)), None)
         if batch_dims is not None and any(dim is not None and batch_dims <= dim < last for dim in self._dims):
             raise ValueError(
-                f"{name} has the placements {first.placements}; expected splits of only its first and last dimensions"
+                f"{name} has the placements {first.placements}; "
+                "expected splits of only its first and last dimensions"
             )
         start = None if vocab is None else range_of(first.shape[-1], vocab.rank(), vocab.size())[0]
         self.sharding = dataclasses.replace(
@@ -98,7 +98,8 @@ class Split:
         mesh, shape = self._first.device_mesh, self._first.shape[:-1]
         if rows.shape != shape:
             raise ValueError(
-                f"{name} has shape {tuple(rows.shape)}; expected {tuple(shape)}, that of all the DTensor's rows"
+                f"{name} has shape {tuple(rows.shape)}; expected {tuple(shape)}, "
+                "that of all the DTensor's rows"
             )
         dtensor: Any = rows if is_dtensor(rows) else _wrap(rows, self._first, [None] * mesh.ndim, shape)
         if dtensor.device_mesh != mesh:
@@ -128,8 +129,8 @@ def _check_alike(inputs: dict[str, Any]) -> None:
             raise TypeError(f"{name} is a DTensor and {other} is {type(x).__name__}; expected two DTensors")
         if x.device_mesh != first.device_mesh or _split_dims(other, x) != _split_dims(name, first):
             raise ValueError(
-                f"{name} has the placements {first.placements} on {first.device_mesh}, and {other} {x.placements} "
-                f"on {x.device_mesh}; expected the same"
+                f"{name} has the placements {first.placements} on {first.device_mesh}, and {other} "
+                f"{x.placements} on {x.device_mesh}; expected the same"
             )
 
 
@@ -154,8 +155,8 @@ def _group_over(name: str, x: Any, dims: tuple[int, ...], given: Group | None) -
     axes = [axis for axis, dim in enumerate(_split_dims(name, x)) if dim in dims and mesh.size(axis) > 1]
     if len(axes) > 1:
         raise ValueError(
-            f"{name} has the placements {x.placements}; expected at most one dimension of the mesh to split the "
-            f"dimensions {dims}. Flatten those of the mesh into one"
+            f"{name} has the placements {x.placements}; expected at most one dimension of the mesh to "
+            f"split the dimensions {dims}. Flatten those of the mesh into one"
         )
     return mesh.get_group(axes[0]) if axes else None
 

@@ -23,7 +23,8 @@ def merge_states(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Merges states along `dim`: the mean of `values` under the softmax of `lse`, and the logsumexp of `lse`.
 
-    A state whose lse is -inf is empty, and its values are ignored even if NaN. Only empty states give (0, -inf).
+    A state whose lse is -inf is empty, and its values are ignored even if NaN. If all are empty,
+    the result is (0, -inf).
 
     Args:
         values: [..., D].
@@ -35,7 +36,9 @@ def merge_states(
         The merged values and lse, without `dim`, in their own dtypes. Both are differentiable.
     """
     if dtensors.is_dtensor(values) or dtensors.is_dtensor(lse):
-        return dtensors.merge(values, lse, dim, lambda *local: _merge("merge_states", *local, dim, base))
+        return dtensors.merge(
+            values, lse, dim, lambda v, s, ranks: _merge("merge_states", v, s, ranks, dim, base)
+        )
     return _merge("merge_states", values, lse, None, arguments.integer("dim", dim), base)
 
 

@@ -1,5 +1,6 @@
 """Moves between whole tensors and slices, with the gradients that one device would give."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,12 +41,12 @@ def unshard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
     )
     if ranks is None:
         return x
-    shapes = collectives.gather(torch.tensor(x.shape, device=x.device), ranks).tolist()
-    if any(shape[:dim] + shape[dim + 1 :] != shapes[0][:dim] + shapes[0][dim + 1 :] for shape in shapes):
-        raise ValueError(
-            f"the ranks' slices have the shapes {shapes}; expected only dimension {dim} to differ"
-        )
-    return _Unshard.apply(x, dim, [shape[dim] for shape in shapes], ranks)
+    rest = f"{x.dtype} of shape {[*x.shape[:dim], None, *x.shape[dim + 1 :]]}".replace("None", "any")
+    header = torch.tensor([x.shape[dim], zlib.crc32(rest.encode())], device=x.device)
+    sizes, digests = collectives.gather(header, ranks).T.tolist()
+    if len(set(digests)) > 1:
+        raise ValueError(f"x is {rest} on this rank, but not on every rank; expected the same on all")
+    return _Unshard.apply(x, dim, sizes, ranks)
 
 
 def replicate(x: torch.Tensor, group: Group | None) -> torch.Tensor:

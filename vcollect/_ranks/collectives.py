@@ -31,7 +31,13 @@ def total(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
 
 def concatenate(x: torch.Tensor, dim: int, sizes: list[int], group: ProcessGroup) -> torch.Tensor:
     """Joins the ranks' slices, whose sizes along `dim` are `sizes`. Uneven ones travel padded."""
-    missing = max(sizes) - x.shape[dim]
-    if missing:
-        x = torch.cat([x, x.new_zeros(*x.shape[:dim], missing, *x.shape[dim + 1 :])], dim)
-    return torch.cat([part.narrow(dim, 0, n) for part, n in zip(gather(x, group), sizes, strict=True)], dim)
+    # Plain copies, since under autocast `torch.cat` refuses the other 16-bit type.
+    if x.shape[dim] < max(sizes):
+        padded = x.new_zeros(*x.shape[:dim], max(sizes), *x.shape[dim + 1 :])
+        padded.narrow(dim, 0, x.shape[dim]).copy_(x)
+        x = padded
+    whole, start = x.new_empty(*x.shape[:dim], sum(sizes), *x.shape[dim + 1 :]), 0
+    for part, size in zip(gather(x, group), sizes, strict=True):
+        whole.narrow(dim, start, size).copy_(part.narrow(dim, 0, size))
+        start += size
+    return whole

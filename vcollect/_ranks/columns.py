@@ -1,12 +1,15 @@
 """Which columns of the vocabulary a rank holds, and whether the ranks' columns fit together."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
 
-from vcollect._ranks import groups
+from vcollect._ranks import collectives, groups
 from vcollect._ranks.sharding import Sharding
+
+_PIECE = 1 << 24
 
 
 class Columns(NamedTuple):
@@ -29,6 +32,24 @@ def columns_of(sharding: Sharding | None, vocab: ProcessGroup | None, local_widt
         ranks = groups.size(vocab)
         start = groups.rank(vocab) * max(local_width, 0 if size is None else (size + ranks - 1) // ranks)
     return Columns(start, local_width if size is None else max(0, min(local_width, size - start)), size)
+
+
+def gather_with_columns(
+    state: torch.Tensor, columns: Columns, vocab: ProcessGroup
+) -> tuple[torch.Tensor, Callable[[], str | None]]:
+    """Gathers the states, and in the same collective each shard's place. All is NaN unless the shards tile.
+
+    The second result waits for the device, and says what is wrong if anything is.
+    """
+    # In pieces of 24 bits, which is what a float32 holds exactly.
+    pieces = [piece for n in (columns.start, columns.width) for piece in (n // _PIECE, n % _PIECE)]
+    flat = torch.cat([state.view(-1), *[state.new_full((1,), piece) for piece in pieces]])
+    gathered = collectives.gather(flat, vocab)
+    high, low = gathered[:, -4:].double().unflatten(1, (2, 2)).unbind(2)
+    starts, widths = torch.add(low, high, alpha=_PIECE).unbind(1)
+    fits = tile(starts, widths, columns.vocab_size)
+    states = torch.where(fits, gathered[:, :-4], torch.nan).view(vocab.size(), *state.shape)
+    return states, lambda: None if fits else tiling_error(starts, widths, columns.vocab_size, vocab)
 
 
 def tile(starts: torch.Tensor, widths: torch.Tensor, vocab_size: int | None) -> torch.Tensor:
