@@ -9,7 +9,8 @@ import vcollect as vc
 from vcollect import _backend
 from vcollect._backend.build import BuildError
 from vcollect._cli.bench import measure, timing
-from vcollect._cli.bench.rows import ROWS, Row, Work
+from vcollect._cli.bench.rows import ROWS, Row
+from vcollect._cli.bench.work import Work
 
 ALL_ROWS = dict(ROWS)
 
@@ -41,6 +42,7 @@ def test_every_row_is_timed_beside_eager_and_its_ceiling(device):
         assert entry["backend"] == _backend.backend_name(torch.device(device), row.dtype)
         assert entry["speedup_over_eager"] == pytest.approx(eager["time_us"] / ours["time_us"])
         assert (ours["peak_extra_bytes"] is not None) == (device == "cuda")
+        assert (entry["scratch_share_of_input"] is not None) == (device == "cuda")
         if row.ceiling:
             moved = row.passes * math.prod(row.shape) * row.dtype.itemsize
             limit_us = moved / report["ceilings"][row.ceiling]["bytes_per_second"] * 1e6
@@ -51,7 +53,7 @@ def test_the_table_has_a_full_line_per_row(device):
     finished = bench("--no-compile", device=device)
     lines = [line.split() for line in finished.stdout.splitlines() if "/" in line.partition(" ")[0]]
     assert [line[0] for line in lines] == [row.name for row in ROWS[device]]
-    assert {len(line) for line in lines} == {11 if device == "cuda" else 9}
+    assert {len(line) for line in lines} == {12 if device == "cuda" else 9}
     assert "read ceiling" in finished.stdout
 
 
@@ -78,6 +80,33 @@ def test_an_input_that_requires_a_gradient_brings_in_backward(monkeypatch, ours,
     work = Work(lambda randn: (randn().requires_grad_(),), ours, lambda x: (x * x).sum())
     monkeypatch.setitem(ROWS, "cpu", [Row("square", work, (8, 8), ceiling="copy")])
     assert bench("--no-compile", "--json").json()["rows"][0]["status"] == status
+
+
+def test_every_result_of_an_operation_is_checked(monkeypatch):
+    right = vc.merge_states
+    monkeypatch.setattr(vc, "merge_states", lambda values, lse: right(values, lse + 0.01))
+    assert bench("merge_states", "--no-compile", "--json").json()["rows"][0]["status"] == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "plan"), [(1e-5, (9, 10)), (1e-4, (9, 1)), (1.5e-4, (6, 1)), (1, (3, 1))]
+)
+def test_a_slow_call_is_repeated_less(monkeypatch, seconds, plan):
+    monkeypatch.setattr(timing, "_batch_seconds", lambda call, calls, device: calls * seconds)
+    assert timing._batches_and_calls(None, torch.device("cpu")) == plan
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("copies", [0, 1])
+def test_scratch_counts_a_copy_in_forward_but_not_the_gradient(monkeypatch, copies):
+    def ours(x):
+        x.detach().repeat(copies, 1)
+        return vc.logsumexp(x, (0, 1))
+
+    work = Work(lambda randn: (randn().requires_grad_(),), ours, lambda x: x.logsumexp((0, 1)))
+    monkeypatch.setitem(ROWS, "cuda", [Row("logsumexp", work, (1024, 4096), ceiling=None)])
+    (row,) = bench("--no-compile", "--json", device="cuda").json()["rows"]
+    assert row["scratch_share_of_input"] == pytest.approx(copies, abs=0.1)
 
 
 def raiser(error):

@@ -107,6 +107,7 @@ def _print_results(results: Sequence[Result], *, with_compile: bool, with_memory
     weighed = timed if with_memory else []
     header = ["row", "shape", "dtype", "backend", *(f"{name} us" for name in timed)]
     header += ["of limit", "vs eager", "vs best", *(f"{name} MiB" for name in weighed)]
+    header += ["scratch"] if with_memory else []
     lines, notes = [], []
     for result in results:
         timings = {name: result.timings.get(name, Timing()) for name in timed}
@@ -122,6 +123,7 @@ def _print_results(results: Sequence[Result], *, with_compile: bool, with_memory
                 _number(result.speedup_over_eager, "{:.2f}x"),
                 _number(result.speedup_over_best_peer, "{:.2f}x"),
                 *(_number(timings[name].peak_extra_bytes, "{:.1f}", 2**20) for name in weighed),
+                *([_number(result.scratch_share_of_input, "{:.2%}")] if with_memory else []),
             ]
         )
     print()

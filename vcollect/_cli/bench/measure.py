@@ -10,6 +10,7 @@ from torch import Tensor
 from vcollect import _backend
 from vcollect._cli.bench import timing
 from vcollect._cli.bench.rows import Row
+from vcollect._cli.bench.work import Function
 from vcollect._cli.output import dtype_text, error_text
 
 
@@ -40,6 +41,8 @@ class Result:
     share_of_limit: float | None = None
     speedup_over_eager: float | None = None
     speedup_over_best_peer: float | None = None
+    scratch_bytes: int | None = None
+    scratch_share_of_input: float | None = None
 
 
 def measure_ceiling(ceiling: timing.Ceiling, device: torch.device) -> Rate:
@@ -60,6 +63,14 @@ def measure_row(row: Row, device: torch.device, rate: Rate | None, *, with_compi
             result.status, result.error = "wrong", "the result differs from eager torch's"
             return result
         result.timings["vcollect"] = _time(ours, row, device)
+        # Forward is also weighed alone: what it frees before backward would hide under the gradient's size.
+        forward = _bind(row.work.vcollect, inputs, with_backward=False)
+        scratch = [
+            size for call in (forward, ours) if (size := timing.scratch_bytes(call, device)) is not None
+        ]
+        if scratch:
+            result.scratch_bytes = max(scratch)
+            result.scratch_share_of_input = max(scratch) / inputs[0].nbytes
     except Exception as error:
         result.status = "out_of_memory" if isinstance(error, torch.OutOfMemoryError) else "failed"
         result.error = error_text(error)
@@ -86,18 +97,24 @@ def measure_row(row: Row, device: torch.device, rate: Rate | None, *, with_compi
     return result
 
 
-def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _compile(function: Function) -> Function:
     torch.compiler.reset()  # rows share code objects, and dynamo compiles each for only a few shapes
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _bind(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[[], tuple[Tensor, ...]]:
-    """A call that returns the function's value, then the gradient of each input that requires one."""
+def _bind(
+    function: Function, inputs: tuple[Tensor, ...], *, with_backward: bool = True
+) -> Callable[[], tuple[Tensor, ...]]:
+    """A call that returns the function's values, then the gradient of each input that requires one."""
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
 
     def call() -> tuple[Tensor, ...]:
         value = function(*inputs)
-        return (value.detach(), *torch.autograd.grad(value, leaves)) if leaves else (value,)
+        values = value if isinstance(value, tuple) else (value,)
+        if not leaves:
+            return values
+        gradients = torch.autograd.grad(values, leaves) if with_backward else ()
+        return values[0].detach(), *gradients
 
     return call
 

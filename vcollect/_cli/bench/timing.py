@@ -13,7 +13,7 @@ from vcollect import _backend
 Call = Callable[[], object]
 Ceiling = Literal["read", "copy", "host_to_device"]
 
-BATCHES = 9
+MOST_BATCHES, FEWEST_BATCHES = 9, 3
 BATCH_SECONDS = 0.02
 # About the size of the rows' inputs, so that caches help a ceiling as much as they help a row.
 CEILING_BYTES = {"cuda": 2**31, "cpu": 2**26}
@@ -22,16 +22,16 @@ PINNED_BYTES = 2**29
 
 def wall_seconds(call: Call, device: torch.device) -> float:
     """The median time of a whole call by the host's clock: Python, the launch and the device's work."""
-    calls = _calls_per_batch(call, device)
-    return statistics.median(_batch_seconds(call, calls, device) for _ in range(BATCHES)) / calls
+    batches, calls = _batches_and_calls(call, device)
+    return statistics.median(_batch_seconds(call, calls, device) for _ in range(batches)) / calls
 
 
 def device_seconds(call: Call, device: torch.device) -> float:
     """The median time that a call keeps the device busy."""
     if device.type != "cuda":
         return wall_seconds(call, device)
-    calls = _calls_per_batch(call, device)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(BATCHES + 1)]
+    batches, calls = _batches_and_calls(call, device)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(batches + 1)]
     # Nothing waits between batches, and the first is not timed, so no interval starts on an idle GPU.
     for mark in marks:
         for _ in range(calls):
@@ -52,6 +52,15 @@ def peak_extra_bytes(call: Call, device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated(device) - before
 
 
+def scratch_bytes(call: Call, device: torch.device) -> int | None:
+    """The most GPU memory that a call holds beyond its inputs and its result. None on the CPU."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    _result = call()  # kept alive, so that it is subtracted at the size that the allocator gave it
+    return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+
+
 def ceiling_rate(ceiling: Ceiling, device: torch.device) -> float:
     """Bytes per second of a call that only moves them. A copy counts the bytes read and the bytes written."""
     size = PINNED_BYTES if ceiling == "host_to_device" else CEILING_BYTES[device.type]
@@ -70,9 +79,11 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
 
 
-def _calls_per_batch(call: Call, device: torch.device) -> int:
+def _batches_and_calls(call: Call, device: torch.device) -> tuple[int, int]:
+    """How many batches of how many calls to time. A call that outlasts a batch gets fewer of them."""
     _batch_seconds(call, 2, device)  # the first calls build, compile and allocate
-    return max(1, round(BATCH_SECONDS * 3 / _batch_seconds(call, 3, device)))
+    calls = BATCH_SECONDS * 3 / _batch_seconds(call, 3, device)
+    return max(FEWEST_BATCHES, round(MOST_BATCHES * min(calls, 1))), max(1, round(calls))
 
 
 def _batch_seconds(call: Call, calls: int, device: torch.device) -> float:
