@@ -5,6 +5,8 @@ import io
 import json
 from typing import NamedTuple
 
+import pytest
+
 from vcollect._cli import main
 
 
@@ -28,6 +30,17 @@ def vcollect(*argv) -> Finished:
         except SystemExit as stop:
             code = stop.code
     return Finished(code, stdout.getvalue(), stderr.getvalue())
+
+
+def assert_verified(*argv, value=None):
+    finished = vcollect("verify", *argv, "--json")
+    assert finished.code == 0, finished
+    checks = finished.json()["checks"]
+    if value is not None:
+        assert [float(check["value"]) for check in checks] == pytest.approx(
+            [float(value)] * len(checks), rel=1e-5
+        )
+    return checks
 
 
 def assert_refused(finished: Finished, *causes: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cli_calls import assert_refused, vcollect
+from cli_calls import assert_refused, assert_verified, vcollect
 
 P, Q = (2 * torch.randn(2, 5, 37, generator=torch.Generator().manual_seed(0))).softmax(-1)
 
@@ -18,17 +18,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.save(P, "p.pt")
     torch.save(Q, "q.pt")
-
-
-def assert_verified(*argv, value=None):
-    finished = vcollect("verify", *argv, "--json")
-    assert finished.code == 0, finished
-    checks = finished.json()["checks"]
-    if value is not None:
-        assert [float(check["value"]) for check in checks] == pytest.approx(
-            [float(value)] * len(checks), rel=1e-5
-        )
-    return checks
 
 
 def kl(p, q):

@@ -11,14 +11,19 @@ from vcollect._cli import verify
 from vcollect._cli.verify.checks import compare
 
 INF, NAN = math.inf, math.nan
+OPERATIONS = {
+    *("kl_div", "logsumexp", "all_logsumexp", "log_softmax", "merge_states", "all_merge_states"),
+    *("kl_div_with_logits", "jsd_with_logits", "cross_entropy", "token_stats"),
+}
 
 
 @pytest.mark.parametrize(("ranks", "splits"), [(3, {"rows", "columns"}), (6, {"rows", "columns", "both"})])
-def test_both_workloads_match_on_every_split(device, ranks, splits):
+def test_every_operation_matches_on_every_split(device, ranks, splits):
     finished = vcollect("verify", "--ranks", ranks, "--device", device, "--json")
     report = finished.json()
     assert [check for check in report["checks"] if not check["ok"]] == []
     assert (finished.code, report["ok"], report["ranks"], report["transport"]) == (0, True, ranks, "virtual")
+    assert {check["operation"] for check in report["checks"]} == OPERATIONS
     for operation, shape in [("kl_div", [128, 4096]), ("logsumexp", [4, 10, 32])]:
         checks = [
             check for check in report["checks"] if (check["operation"], check["shape"]) == (operation, shape)
@@ -27,14 +32,15 @@ def test_both_workloads_match_on_every_split(device, ranks, splits):
         assert {check["backend"] for check in checks} == {_backend.backend_name(torch.device(device))}
 
 
-def test_the_table_shows_each_check(monkeypatch):
+def test_the_table_has_a_line_for_each_input(monkeypatch):
     monkeypatch.setattr(verify, "OPERATIONS", [verify.logsumexp])
     finished = vcollect("verify", "--ranks", 1)
-    _setting, _, header, *checks, _, summary = finished.stdout.splitlines()
+    _setting, _, header, *lines, _, summary = finished.stdout.splitlines()
     assert finished.code == 0
     assert all(column in header for column in ["backend", "value error", "gradient error"])
-    assert all(line.endswith(" ok") for line in checks)
-    assert summary.startswith(f"{len(checks)} of {len(checks)} checks match")
+    assert [line.endswith(" ok") for line in lines] == [True for _ in verify.logsumexp.examples(1)]
+    checks = sum(finished.stdout.count(split) for split in (" rows,", "columns"))
+    assert summary.startswith(f"{checks} of {checks} checks match")
 
 
 FAULTS = {

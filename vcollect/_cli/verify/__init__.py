@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from vcollect._cli.errors import UsageError, report
 from vcollect._cli.options import parse_device, positive_int, require_device
 from vcollect._cli.output import print_json, print_table, shape_text
 from vcollect._cli.ranks import launched_world_size, real_ranks
-from vcollect._cli.verify import kl_div, logsumexp
+from vcollect._cli.verify import cross_entropy, divergences, kl_div, log_softmax, logsumexp, merge_states
 from vcollect._cli.verify.checks import (
     Case,
     Outcome,
@@ -25,8 +26,10 @@ from vcollect._cli.verify.checks import (
     make_splits,
 )
 
-# Each has `examples(ranks)`, and for the user's own tensors `add_parser(subparsers)` and `from_files(args)`.
-OPERATIONS = (kl_div, logsumexp)
+# Each has `add_parsers(subparsers)`. Those parsers set `from_files`, which makes a case of the arguments.
+WITH_FILES = (kl_div, logsumexp, log_softmax, divergences, cross_entropy)
+# Each has `examples(ranks)`.
+OPERATIONS = (*WITH_FILES, merge_states)
 DEFAULT_RANKS = 4
 
 
@@ -44,9 +47,9 @@ def add_parser(subparsers: Any) -> None:
     operations = parser.add_subparsers(
         title="your own tensors (default: built-in inputs for every operation)", metavar="[OPERATION]"
     )
-    for operation in OPERATIONS:
-        operation_parser = operation.add_parser(operations)
-        operation_parser.set_defaults(from_files=operation.from_files)
+    for operation in WITH_FILES:
+        operation.add_parsers(operations)
+    for operation_parser in operations.choices.values():
         _add_options(operation_parser)
 
 
@@ -139,16 +142,21 @@ def _print(
     print(f"vcollect {vc.__version__}, torch {torch.__version__}, {device}, {transport} ranks: {ranks}\n")
     header = ["operation", "input", "shape", "split", "backend"]
     header += ["value", "value error", "gradient error", "of tolerance", "result"]
-    print_table(header, [_line(outcome) for outcome in outcomes], numeric=range(5, 9))
+    # The splits of one input share a line, unless they fail.
+    alike = itertools.groupby(outcomes, lambda one: (one.operation, one.input, one.ok or one.split))
+    print_table(header, [_line(list(group)) for _, group in alike], numeric=range(5, 9))
     print(f"\n{len(outcomes) - failures} of {len(outcomes)} checks match float64 on one device.")
 
 
-def _line(outcome: Outcome) -> list[str]:
+def _line(outcomes: list[Outcome]) -> list[str]:
+    """One input, at its worst over these splits."""
+    outcome = max(outcomes, key=lambda one: one.share_of_tolerance)
+    splits = ",".join(one.split for one in outcomes)
     return [
-        *(outcome.operation, outcome.input, shape_text(outcome.shape), outcome.split, outcome.backend),
+        *(outcome.operation, outcome.input, shape_text(outcome.shape), splits, outcome.backend),
         "-" if outcome.value is None else f"{outcome.value:.6g}",
-        f"{outcome.value_error:.1e}",
-        f"{outcome.gradient_error:.1e}",
+        f"{max(one.value_error for one in outcomes):.1e}",
+        f"{max(one.gradient_error for one in outcomes):.1e}",
         f"{outcome.share_of_tolerance:.3g}"
         if outcome.share_of_tolerance > 1
         else f"{outcome.share_of_tolerance:.2f}",

@@ -16,6 +16,7 @@ from vcollect._cli.output import dtype_text
 RTOL = 1e-5
 ATOL = 3e-6  # for one row
 UNDERFLOW = 1e-36  # near the smallest normal fp32, where a kernel's exp may give 0
+MASKED = -1e4  # a logit or log-probability at or below this stands for a probability of 0
 
 
 class Dims(NamedTuple):
@@ -51,7 +52,7 @@ class Split(NamedTuple):
 class Case:
     """Whole CPU inputs, and one function of them in two forms. Each floating-point input gets a gradient.
 
-    A value may be off by `atol + RTOL * |value|`, and a gradient by `eps * |gradient| + RTOL * size`, with
+    A value may be off by `atol + rtol * |value|`, and a gradient by `eps * |gradient| + RTOL * size`, with
     the eps of its dtype. The size is the gradient's own unless that is a difference of larger terms: then
     `gradient_sizes` gives it, from the float64 inputs, the float64 gradients and the upstream gradient.
     """
@@ -65,6 +66,7 @@ class Case:
     reference: Callable[..., Tensor]  # (*inputs in float64)
     atol: float = ATOL
     gradient_sizes: Callable[[Sequence[Tensor], Sequence[Tensor], Tensor], Sequence[Tensor]] | None = None
+    rtol: float | Tensor = RTOL
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,8 @@ def compute_reference(case: Case) -> Reference:
     """The value and the gradients in float64, under a random upstream gradient that every rank shares."""
     inputs = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in case.inputs]
     value = case.reference(*inputs)
-    upstream = (torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) + 0.5).double()
+    upstream = torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) + 0.5
+    upstream = upstream.to(case.inputs[0].dtype).double()  # a 16-bit result must receive it unchanged
     gradients = torch.autograd.grad(value, [x for x in inputs if x.requires_grad], upstream)
     value, inputs = value.detach(), [x.detach() for x in inputs]
     sizes = case.gradient_sizes(inputs, gradients, upstream) if case.gradient_sizes else map(abs, gradients)
@@ -132,7 +135,7 @@ def compute_reference(case: Case) -> Reference:
         Expected(gradient, form.eps * gradient.abs() + RTOL * size + max(UNDERFLOW, form.tiny * form.eps))
         for gradient, size, form in zip(gradients, sizes, formats, strict=True)
     ]
-    return Reference(upstream, Expected(value, case.atol + RTOL * value.abs()), expected)
+    return Reference(upstream, Expected(value, case.atol + case.rtol * value.abs()), expected)
 
 
 def check(case: Case, reference: Reference, split: Split, device: torch.device) -> Outcome:

@@ -4,7 +4,7 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,37 +15,53 @@ from vcollect._cli.errors import UsageError
 from vcollect._cli.output import dtype_text, error_text, shape_text
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint32, torch.uint16, torch.uint8)
 NPY_MAGIC, ZIP_MAGIC, PICKLE_MAGIC = b"\x93NUMPY", b"PK\x03\x04", b"\x80"
 HOW_TO_SAVE = "save one tensor with torch.save or numpy.save"
 
 
 def load_floats(path: str) -> Tensor:
     """The file's one tensor: on the CPU, dense, of floats, and with at least one dimension and element."""
-    tensor = _only_tensor(_read(path), path).detach()
-    if tensor.is_meta or tensor.is_nested:
-        raise UsageError(
-            f"{path} holds a {'meta' if tensor.is_meta else 'nested'} tensor, expected a dense one"
-        )
-    if tensor.dtype not in FLOAT_DTYPES:
-        raise _dtype_error(path, dtype_text(tensor.dtype))
+    tensor = _load(path, FLOAT_DTYPES)
     if tensor.ndim == 0:
         raise UsageError(f"{path} holds a scalar, expected a tensor with at least one dimension")
     if tensor.numel() == 0:
         raise UsageError(f"{path} holds no elements: its shape is {shape_text(tensor.shape)}")
-    tensor = tensor.to_dense()
     # Both sides would give NaN, and agree without having computed anything.
     reject_where(tensor.isnan(), tensor, path, "expected numbers")
     return tensor
+
+
+def load_integers(path: str) -> Tensor:
+    """The file's one tensor of integers: on the CPU, dense, and as int64."""
+    return _load(path, INTEGER_DTYPES).long()
+
+
+def require_same_shape(path: str, tensor: Tensor, other_path: str, other: Tensor) -> None:
+    if tensor.shape != other.shape:
+        shapes = f"{path} is {shape_text(tensor.shape)} and {other_path} is {shape_text(other.shape)}"
+        raise UsageError(f"the shapes differ: {shapes}")
 
 
 def reject_where(bad: Tensor, tensor: Tensor, path: str, expected: str) -> None:
     """Raise if any element is marked in `bad`, naming the first."""
     if bad.any():
         first = torch.unravel_index(bad.flatten().byte().argmax(), bad.shape)
-        raise UsageError(f"{path} holds {tensor[first].item():g} at {[int(i) for i in first]}, {expected}")
+        value = format(tensor[first].item(), "g" if tensor.is_floating_point() else "d")
+        raise UsageError(f"{path} holds {value} at {[int(i) for i in first]}, {expected}")
 
 
-def _read(path: str) -> object:
+def _load(path: str, dtypes: Sequence[torch.dtype]) -> Tensor:
+    tensor = _only_tensor(_read(path, dtypes), path).detach()
+    if tensor.is_meta or tensor.is_nested:
+        raise UsageError(
+            f"{path} holds a {'meta' if tensor.is_meta else 'nested'} tensor, expected a dense one"
+        )
+    _require_dtype(path, dtype_text(tensor.dtype), dtypes)
+    return tensor.to_dense()
+
+
+def _read(path: str, dtypes: Sequence[torch.dtype]) -> object:
     """The file's content. Its first bytes tell the format, since names mislead (.pth, .bin, none)."""
     try:
         with Path(path).open("rb") as file:
@@ -59,7 +75,7 @@ def _read(path: str) -> object:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the loaders' advice would bury the one line that names the cause
         if magic == NPY_MAGIC:
-            return _read_npy(path)
+            return _read_npy(path, dtypes)
         if magic.startswith(ZIP_MAGIC):
             _check_archive(path)
             return _read_pt(path)
@@ -68,15 +84,14 @@ def _read(path: str) -> object:
     raise UsageError(f"{path} is not a .pt or .npy file: {HOW_TO_SAVE}")
 
 
-def _read_npy(path: str) -> Tensor:
+def _read_npy(path: str, dtypes: Sequence[torch.dtype]) -> Tensor:
     try:
         array = np.load(path, allow_pickle=False)
     except Exception as error:  # a damaged header fails in numpy's parser, in many ways
         if "allow_pickle" in str(error):
             raise UsageError(f"{path} holds pickled objects, which are not loaded: {HOW_TO_SAVE}") from None
         raise _damaged(path, error) from None
-    if array.dtype.kind != "f" or array.dtype.itemsize > 8:
-        raise _dtype_error(path, str(array.dtype))
+    _require_dtype(path, array.dtype.name, dtypes)
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
@@ -128,7 +143,7 @@ def _damaged(path: str, error: Exception) -> UsageError:
     return UsageError(f"{path} is truncated or damaged ({error_text(error)[:120]})")
 
 
-def _dtype_error(path: str, dtype: str) -> UsageError:
-    return UsageError(
-        f"{path} holds {dtype} values, expected one of {', '.join(map(dtype_text, FLOAT_DTYPES))}"
-    )
+def _require_dtype(path: str, name: str, dtypes: Sequence[torch.dtype]) -> None:
+    names = [dtype_text(dtype) for dtype in dtypes]
+    if name not in names:
+        raise UsageError(f"{path} holds {name} values, expected one of {', '.join(names)}")

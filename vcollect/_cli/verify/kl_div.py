@@ -10,16 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vcollect as vc
-from vcollect._cli.errors import UsageError
-from vcollect._cli.output import shape_text
-from vcollect._cli.verify.checks import ATOL, RTOL, UNDERFLOW, Case, Dims, Split
-from vcollect._cli.verify.files import load_floats, reject_where
-
-MASKED = -1e4  # a log-probability at or below this stands for a probability of 0
+from vcollect._cli.verify.checks import ATOL, MASKED, RTOL, UNDERFLOW, Case, Dims, Split
+from vcollect._cli.verify.files import load_floats, reject_where, require_same_shape
 
 
-def add_parser(subparsers: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = subparsers.add_parser(
+def add_parsers(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
         "kl_div",
         help="check kl_div on two tensors of probabilities from files",
         description="Check KL(Q || P) = F.kl_div(P.log(), Q, reduction='batchmean'). The first dimension is "
@@ -29,15 +25,13 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser.add_argument("target", metavar="Q", help="the target's probabilities, of the same shape")
     parser.add_argument("--log-input", action="store_true", help="P holds log-probabilities")
     parser.add_argument("--log-target", action="store_true", help="Q holds log-probabilities")
-    return parser
+    parser.set_defaults(from_files=_from_files)
 
 
-def from_files(args: argparse.Namespace) -> Case:
+def _from_files(args: argparse.Namespace) -> Case:
     p = _load_distribution(args.input, args.log_input, "--log-input")
     q = _load_distribution(args.target, args.log_target, "--log-target")
-    if p.shape != q.shape:
-        shapes = f"{args.input} is {shape_text(p.shape)} and {args.target} is {shape_text(q.shape)}"
-        raise UsageError(f"the shapes differ: {shapes}")
+    require_same_shape(args.input, p, args.target, q)
     p, q = torch.atleast_2d(p, q)
     return _case(f"{args.input}, {args.target}", p, q, log_input=args.log_input, log_target=args.log_target)
 

@@ -15,18 +15,18 @@ from vcollect._cli.verify.checks import Case, Dims, Split
 from vcollect._cli.verify.files import load_floats
 
 
-def add_parser(subparsers: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = subparsers.add_parser(
+def add_parsers(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
         "logsumexp",
         help="check logsumexp on a tensor from a file",
         description="Check torch.logsumexp(X, D). The columns are dimension D, the rows the first other one.",
     )
     parser.add_argument("input", metavar="X", help="a .pt or .npy file")
     parser.add_argument("--dim", metavar="D", type=int, required=True, help="the dimension to reduce")
-    return parser
+    parser.set_defaults(from_files=_from_files)
 
 
-def from_files(args: argparse.Namespace) -> Case:
+def _from_files(args: argparse.Namespace) -> Case:
     x = load_floats(args.input)
     if not -x.ndim <= args.dim < x.ndim:
         raise UsageError(
@@ -73,7 +73,7 @@ def _case(name: str, x: Tensor, dim: int) -> Case:
         dims=(Dims(rows=int(dim == 0) if has_rows else None, columns=dim),),
         result_dims=Dims(rows=0 if has_rows else None),
         sharded=lambda split, shard: vc.logsumexp(shard, dim, group=split.columns, dtype=dtype),
-        reference=lambda whole: _reference(whole, dim),
+        reference=lambda whole: reference(whole, dim),
     )
 
 
@@ -81,10 +81,10 @@ def _slice_per_rank(name: str, x: Tensor) -> Case:
     def sharded(split: Split, shard: Tensor) -> Tensor:
         return vc.all_logsumexp(shard.squeeze(0), split.columns)
 
-    return Case("all_logsumexp", name, (x,), (Dims(columns=0),), Dims(), sharded, lambda x: _reference(x, 0))
+    return Case("all_logsumexp", name, (x,), (Dims(columns=0),), Dims(), sharded, lambda x: reference(x, 0))
 
 
-def _reference(x: Tensor, dim: int) -> Tensor:
+def reference(x: Tensor, dim: int) -> Tensor:
     """`torch.logsumexp`, but a row of -inf has gradient 0, not NaN."""
     peak = x.detach().amax(dim, keepdim=True)
     empty = peak == -math.inf
