@@ -1,0 +1,158 @@
+"""The recipes of docs/migrating.md, taken from the page, against each library's definition in float64."""
+
+import functools
+import itertools
+import re
+import types
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from harness import DTYPES, INF, NAN, Draw, assert_gradient, assert_value, exact, mine, on_ranks
+
+import vcollect as vc
+
+PAGE = Path(__file__).parents[2] / "docs" / "migrating.md"
+
+
+@functools.cache
+def page():
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
+        exec(compile(block, PAGE.name, "exec"), names)
+    return types.SimpleNamespace(**names)
+
+
+def shard(whole):
+    return vc.shard(whole.detach(), -1, dist.group.WORLD)
+
+
+@on_ranks(1, 2, 3)
+def test_verls_entropy(device):
+    draw = Draw(0, device)
+    for dtype in DTYPES:
+        whole, upstream = draw.logits(5, 12).to(dtype), draw.normal(5)
+        x, leaf = shard(whole).requires_grad_(), exact(whole)
+        entropy = page().vocab_parallel_entropy(x, dist.group.WORLD)
+        entropy.backward(upstream)
+
+        log_p = leaf.log_softmax(-1)
+        expected = -(log_p.exp() * log_p).sum(-1)
+        expected.backward(upstream.double())
+        assert entropy.dtype == torch.float32
+        assert_value(entropy, expected)
+        scale = upstream[:, None] * log_p.exp() * (1 - log_p + expected[:, None])
+        assert_gradient(x.grad, shard(leaf.grad), shard(scale))
+
+
+@on_ranks(1, 2)
+def test_verls_entropy_holds_where_the_stand_in_label_is_masked(device):
+    x = shard(torch.tensor([[-INF, 1, 1, 1]], device=device)).requires_grad_()
+    entropy = page().vocab_parallel_entropy(x, dist.group.WORLD)
+    entropy.backward(torch.ones_like(entropy))
+    assert_value(entropy, torch.full_like(entropy, 3).double().log())
+    assert_gradient(x.grad, torch.zeros_like(x), torch.ones_like(x))
+
+
+@on_ranks(1, 2, 3)
+def test_nemo_rls_logprobs_score_the_next_token(device):
+    draw, world = Draw(0, device), dist.group.WORLD
+    target = torch.tensor([[3, 10, 0, 5], [7, 2, -100, 8]], device=device)
+    for dtype, length in itertools.product(DTYPES, (4, 6)):  # the logits may be padded past the target
+        whole, upstream = draw.logits(2, length, 11).to(dtype), draw.normal(2, 3)
+        columns = mine(draw.bounds(11, world.size()), world)
+        x, leaf = whole[..., columns].requires_grad_(), exact(whole)
+        logprobs = page().from_parallel_logits_to_logprobs(x, target, columns.start, world)
+        logprobs.backward(upstream)
+
+        expected, scale = leaf.new_zeros(2, 3), torch.zeros_like(leaf)
+        for row, position in itertools.product(range(2), range(3)):
+            if (token := target[row, position + 1]) != -100:
+                expected[row, position] = leaf[row, position].log_softmax(0)[token]
+                scale[row, position] = upstream[row, position] * leaf[row, position].softmax(0)
+                scale[row, position, token] += upstream[row, position]
+        expected.backward(upstream.double())
+        assert logprobs.dtype == torch.float32
+        assert_value(logprobs, expected)
+        assert_gradient(x.grad, leaf.grad[..., columns], scale[..., columns])
+
+
+def kl(p, q):
+    return (p * (p / q).log()).sum(-1)
+
+
+@on_ranks(1, 3)
+def test_trls_jsd(device):
+    draw, world = Draw(0, device), dist.group.WORLD
+    some = torch.tensor([[-100, 4, 0], [9, -100, 1]], device=device)
+    none = torch.full_like(some, -100)
+    cases = [(some, None, 4), (None, None, 2), (some, torch.tensor(9), 9), (None, 7, 7), (none, None, 1)]
+    for (labels, items, divisor), beta in itertools.product(cases, (0, 0.3, 1)):
+        wholes, temperature = draw.normal(2, 2, 3, 11).to(draw.choice(DTYPES)), draw.choice([1.0, 2.0])
+        x, leaf = shard(wholes[0]).requires_grad_(), exact(wholes[0])
+        loss = page().generalized_jsd_loss(
+            x, shard(wholes[1]), labels, beta, temperature, num_items_in_batch=items, tp_group=world
+        )
+        (loss * 0.7).backward()
+
+        student, teacher = (leaf / temperature).softmax(-1), (wholes[1].double() / temperature).softmax(-1)
+        mixture = beta * teacher + (1 - beta) * student
+        ends = {0: kl(teacher, student), 1: kl(student, teacher)}
+        tokens = ends.get(beta, beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture))
+        expected = (tokens if labels is None else tokens[labels != -100]).sum() / divisor
+        (expected * 0.7).backward()
+        assert loss.dtype == torch.float32
+        assert_value(loss, expected)
+        assert_gradient(x.grad, shard(leaf.grad), shard(student + teacher) * 0.7 / divisor / temperature)
+
+
+@on_ranks(1, 3)
+def test_ligers_kl(device):
+    draw, world = Draw(0, device), dist.group.WORLD
+    divisors = {None: 44, "mean": 44, "batchmean": 4, "sum": 1, "none": 1}
+    for (reduction, divisor), log_target in itertools.product(divisors.items(), (False, True)):
+        whole, target = draw.normal(2, 4, 11).log_softmax(-1)
+        if not log_target:
+            target = target.exp() * (target > -3)  # with zeros, which Liger's eps is there for
+        options = {} if reduction is None else {"reduction": reduction}
+        x, leaf = shard(whole).requires_grad_(), exact(whole)
+        loss = page().liger_kl_div_loss(**options, log_target=log_target, tp_group=world)(x, shard(target))
+
+        p = target.double().exp() if log_target else target.double()
+        terms = p * (p.clamp(min=1e-10).log() - leaf)
+        expected = terms if reduction == "none" else terms.sum() / divisor
+        upstream = draw.normal(*expected.shape)
+        expected.backward(upstream.double())
+        if reduction == "none":
+            expected, upstream = shard(expected), shard(upstream)
+        loss.backward(upstream)
+        assert_value(loss, expected, rows=4 if reduction == "sum" else 1)
+        assert_gradient(x.grad, shard(leaf.grad), shard(leaf.grad))
+
+
+def attend(scores, values):
+    """Attention as FlashInfer returns it: the output, and the logsumexp to base 2."""
+    return (scores.softmax(-1)[..., None] * values).sum(-2), scores.exp().sum(-1).log2()
+
+
+def test_flashinfers_merge_gives_attention_over_both_segments(device, backend):
+    draw = Draw(0, device)
+    scores, values = exact(draw.normal(3, 2, 9)), exact(draw.normal(3, 2, 9, 8))
+    upstream = draw.normal(3, 2, 8), draw.normal(3, 2)
+    states = [*attend(scores[..., :4], values[:, :, :4]), *attend(scores[..., 4:], values[:, :, 4:])]
+    merged, expected = page().merge_state(*[x.float() for x in states]), attend(scores, values)
+    for actual, wanted in zip(merged, expected, strict=True):
+        assert_value(actual, wanted)
+    gradients = [torch.autograd.grad(results, (scores, values), upstream) for results in (merged, expected)]
+    for actual, wanted in zip(*gradients, strict=True):
+        assert_value(actual, wanted)
+
+
+def test_flashinfers_merge_keeps_its_dtypes_and_skips_empty_states(device, backend):
+    v, s = Draw(0, device).normal(3, 2, 8).half(), Draw(1, device).normal(3, 2).half()
+    empty = torch.full_like(v, NAN), torch.full_like(s, -INF)
+    for state, expected in (((v, s), (v, s)), (empty, (torch.zeros_like(v), empty[1]))):
+        merged_v, merged_s = page().merge_state(*empty, *state)
+        assert (merged_v.dtype, merged_s.dtype) == (torch.float16, torch.float32)
+        assert torch.equal(merged_v, expected[0])
+        assert_value(merged_s, expected[1].double())
