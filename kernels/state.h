@@ -33,7 +33,7 @@ VC_DEVICE Real dot(const Real (&a)[N], const Factor& b) {
 struct ClassRow {
   bool skipped;
   int64_t column = -1;  // negative for none
-  Real bonus = {};
+  Real bonus = Real{};
 };
 
 template <class Row>

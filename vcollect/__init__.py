@@ -3,7 +3,7 @@
 The public API is what `__all__` names, here and in the modules that it names.
 """
 
-from vcollect import nn, virtual
+from vcollect import compat, nn, virtual
 from vcollect._ops.cross_entropy import TokenStats, cross_entropy, token_stats
 from vcollect._ops.divergences import jsd_with_logits, kl_div_with_logits
 from vcollect._ops.kl_div import kl_div
@@ -23,6 +23,7 @@ __all__ = [
     "all_logsumexp",
     "all_merge_states",
     "checked",
+    "compat",
     "cross_entropy",
     "jsd_with_logits",
     "kl_div",

@@ -27,7 +27,7 @@ struct CrossEntropy : ClassLoss {
   explicit CrossEntropy(const vc_call& call) : ClassLoss(call), smoothing(call.options[1]) {}
 
   VC_DEVICE Row row(RowIndex index) const { return labelled_row(index); }
-  VC_DEVICE State identity() const { return {MaxSum::empty(), {}, {}, {}}; }
+  VC_DEVICE State identity() const { return {MaxSum::empty(), Real{}, Real{}, Label{}}; }
 
   template <int N>
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[1][N], Real count) const {
@@ -70,7 +70,7 @@ struct CrossEntropyGradient : ClassLoss {
   VC_DEVICE Row row(RowIndex index) const {
     const auto state = fetch_state<CrossEntropyState>(states[0], index);
     const Real g = scale(index, state.label.counted());
-    Row row{labelled_row(index), state.softmax.max, g / state.softmax.normaliser(), {}};
+    Row row{labelled_row(index), state.softmax.max, g / state.softmax.normaliser(), Real{}};
     row.bonus = g * (smoothing - 1);
     if (smoothing != 0) row.offset = g * -smoothing / state.columns;
     return row;

@@ -14,7 +14,7 @@ struct KlLogits : ClassLoss {
   static constexpr int kValues = 2;
 
   VC_DEVICE Row row(RowIndex index) const { return masked_row(index); }
-  VC_DEVICE State identity() const { return {MaxSum::empty(), MaxSum::empty(), {}, {}, {}}; }
+  VC_DEVICE State identity() const { return {MaxSum::empty(), MaxSum::empty(), Real{}, Real{}, Real{}}; }
 
   template <int N>
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[2][N], Real) const {

@@ -27,7 +27,7 @@ struct TokenStats : ClassLoss {
   static constexpr int kValues = 4;
 
   VC_DEVICE Row row(RowIndex index) const { return labelled_row(index); }
-  VC_DEVICE State identity() const { return {MaxSum::empty(), {}, {}}; }
+  VC_DEVICE State identity() const { return {MaxSum::empty(), Real{}, Label{}}; }
 
   template <int N>
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[1][N], Real) const {

@@ -38,7 +38,7 @@ def run(
     """The operation `name`. `loss` checks its own options, and `logits` go by their arguments' names."""
     tensors = list(logits.values())
     if any(dtensors.is_dtensor(x) for x in tensors):
-        split = dtensors.Split(logits, sharding)
+        split = dtensors.Split(logits, sharding, reduction)
         local = split.local_rows("target" if len(tensors) == 1 else "mask", selector)
         result = run(
             name,

@@ -60,7 +60,7 @@ class Split:
     """
 
     def __init__(
-        self, inputs: dict[str, Any], sharding: Sharding | None, batch_dims: int | None = None
+        self, inputs: dict[str, Any], sharding: Sharding | None, reduction: str, batch_dims: int | None = None
     ) -> None:
         _check_alike(inputs)
         name, first = next(iter(inputs.items()))
@@ -78,7 +78,7 @@ class Split:
                     )
         last = first.ndim - 1
         vocab = _group_over(name, first, (last,), None)
-        batch = _group_over(name, first, tuple(range(last)), None)
+        batch = None if reduction == "none" else _group_over(name, first, tuple(range(last)), None)
         if batch_dims is not None and any(dim is not None and batch_dims <= dim < last for dim in self._dims):
             raise ValueError(
                 f"{name} has the placements {first.placements}; "

@@ -49,7 +49,7 @@ def kl_div(
         if value is not None:
             return value
     if dtensors.is_dtensor(input) or dtensors.is_dtensor(target):
-        split = dtensors.Split({"input": input, "target": target}, sharding, batch_dims=1)
+        split = dtensors.Split({"input": input, "target": target}, sharding, reduction, batch_dims=1)
         value = kl_div(
             *split.locals,
             reduction=reduction,
