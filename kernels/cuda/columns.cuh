@@ -55,11 +55,11 @@ __global__ void __launch_bounds__(kBlock)
   VC_EACH(i, P) state[i] = pass.identity();
   const RowIndex first = row_of(layout, walk.flat());
   walk.each_batch([&](auto batch) {
-    float x[N][U * P], down[N][U];
-    batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
+    auto loaded = batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); });
     VC_EACH(i, P) {
-      VC_EACH(t, N) VC_EACH(u, U) down[t][u] = x[t][u * P + i];
-      pass.absorb(state[i], pass.row(first + i), down, batch.count() / P);
+      float x[N][U];
+      loaded.decode(i, P, x);
+      pass.absorb(state[i], pass.row(first + i), x, min(batch.packs, U));
     }
   });
   emit(pass, sink, walk.split * layout.lines * layout.columns + walk.flat(), state);
@@ -78,14 +78,15 @@ __global__ void __launch_bounds__(kBlock)
   const RowIndex first = row_of(layout, walk.flat());
   VC_EACH(i, P) row[i] = pass.row(first + i);
   walk.each_batch([&](auto batch) {
-    float x[N][U * P], y[M][U * P], x_down[N][U], y_down[M][U];
-    batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
+    auto loaded = batch.template load<Inputs>(tensors, no_padding);
+    float y[M][U * P];
     VC_EACH(i, P) {
-      VC_EACH(t, N) VC_EACH(u, U) x_down[t][u] = x[t][u * P + i];
-      pass.apply(row[i], x_down, y_down);
-      VC_EACH(t, M) VC_EACH(u, U) y[t][u * P + i] = y_down[t][u];
+      float x[N][U], down[M][U];
+      loaded.decode(i, P, x);
+      pass.apply(row[i], x, down);
+      VC_EACH(t, M) VC_EACH(u, U) y[t][u * P + i] = down[t][u];
     }
-    batch.template store<Outputs>(tensors, y);
+    batch.template store<Outputs>(tensors, 0, y);
   });
 }
 

@@ -137,7 +137,7 @@ int64_t map(const Pass& pass, const vc_layout& layout, const vc_call& call) {
         return launch.result();
       }
     }
-    const RowPlan plan = plan_map_rows(layout, P, kRowBatch<Inputs, P>);
+    const RowPlan plan = plan_map_rows(layout, P, kRowBatch<Inputs, P>, launch.capacity());
     launch(map_rows<Pass, P>, plan.blocks(layout), pass, layout, tensors_of(call), plan);
     return launch.result();
   });

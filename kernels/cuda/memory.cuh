@@ -100,54 +100,88 @@ struct Tensors {
   void* data[VC_MAX_TENSORS];
 };
 
+// U packs of each input, as they came from memory. Decoded, 16-bit elements would take twice the registers.
+template <int P, int U, class Inputs>
+struct Loaded;
+
+template <int P, int U>
+struct Loaded<P, U, Types<>> {};
+
+template <int P, int U, class First, class... Rest>
+struct Loaded<P, U, Types<First, Rest...>> : Loaded<P, U, Types<Rest...>> {
+  Pack<First, P> own[U];
+
+  template <int Input>
+  VC_DEVICE auto& packs() {
+    if constexpr (Input == 0) {
+      return own;
+    } else {
+      return Loaded<P, U, Types<Rest...>>::template packs<Input - 1>();
+    }
+  }
+
+  // x[t][i] is element `first + i * stride` of input t.
+  template <int N>
+  VC_DEVICE void decode(int first, int stride, float (&x)[1 + sizeof...(Rest)][N]) {
+    Types<First, Rest...>::each([&](auto slot) {
+      constexpr int t = decltype(slot)::kIndex;
+      VC_EACH(i, N) x[t][i] = packs<t>()[(first + i * stride) / P].get((first + i * stride) % P);
+    });
+  }
+};
+
 // Where one thread's batch lies in each of N tensors, in elements. Only the first `packs` of the U exist.
 template <int N, int P, int U>
 struct Batch {
-  static constexpr int kSize = U * P;
+  static constexpr int kPack = P, kPacks = U;
   int64_t offset[N], stride[N];
   int packs;
   // Along a row: the column of the first element, and how many columns lie from one pack to the next.
   int64_t column;
   int column_stride;
 
-  VC_DEVICE float count() const { return min(packs, U) * P; }
+  VC_DEVICE bool has(int u) const { return u == 0 || u < packs; }
 
-  VC_DEVICE void add_in_column(int64_t wanted, float amount, float (&y)[U * P]) const {
-    if (uint64_t(wanted - column) >= uint64_t((U - 1) * column_stride + P)) return;
-    VC_EACH(i, U * P) {
-      if (int(wanted - column) == i / P * column_stride + i % P) y[i] += amount;
-    }
-  }
-
-  // x[t][u * P + i] is element i of pack u of input t, or `padding(t)` past the last pack.
+  // A pack that does not exist is filled with `padding(input)`.
   template <class Inputs, class Padding>
-  VC_DEVICE void load(const Tensors& tensors, Padding padding, float (&x)[Inputs::kCount][U * P]) const {
+  VC_DEVICE Loaded<P, U, Inputs> load(const Tensors& tensors, Padding padding) const {
+    Loaded<P, U, Inputs> loaded;
     Inputs::each([&](auto slot) {
-      using T = typename decltype(slot)::Type;
       constexpr int t = decltype(slot)::kIndex;
-      const T* from = static_cast<const T*>(tensors.data[t]) + offset[t];
-      Pack<T, P> pack[U];
+      const auto* from = static_cast<const typename decltype(slot)::Type*>(tensors.data[t]) + offset[t];
       VC_EACH(u, U) {
-        pack[u].fill(padding(t));
-        if (u == 0 || u < packs) pack[u].load(from + u * stride[t]);
+        loaded.template packs<t>()[u].fill(padding(t));
+        if (has(u)) loaded.template packs<t>()[u].load(from + u * stride[t]);
       }
-      VC_EACH(i, U * P) x[t][i] = pack[i / P].get(i % P);
     });
+    return loaded;
   }
 
-  template <class Outputs>
-  VC_DEVICE void store(const Tensors& tensors, const float (&y)[Outputs::kCount][U * P]) const {
+  // Writes the packs from `first` on, as many as y holds.
+  template <class Outputs, int Size>
+  VC_DEVICE void store(const Tensors& tensors, int first, const float (&y)[Outputs::kCount][Size]) const {
     Outputs::each([&](auto slot) {
-      using T = typename decltype(slot)::Type;
       constexpr int output = decltype(slot)::kIndex, t = N - Outputs::kCount + output;
       if (Outputs::kCount > 1 && !tensors.data[t]) return;
-      T* to = static_cast<T*>(tensors.data[t]) + offset[t];
-      VC_EACH(u, U) {
-        if (u == 0 || u < packs) store_pack<P>(to + u * stride[t], y[output] + u * P);
+      auto* to = static_cast<typename decltype(slot)::Type*>(tensors.data[t]) + offset[t];
+      VC_EACH(u, Size / P) {
+        if (has(first + u)) store_pack<P>(to + (first + u) * stride[t], y[output] + u * P);
       }
     });
   }
+
+  // Adds to the element in column `wanted`, if it is among those of y, which start at pack `first`.
+  template <int Size>
+  VC_DEVICE void add_in_column(int64_t wanted, float amount, int first, float (&y)[Size]) const {
+    const uint64_t at = wanted - column - first * column_stride;
+    if (at >= uint64_t((Size / P - 1) * column_stride + P)) return;
+    VC_EACH(i, Size) {
+      if (int(at) == i / P * column_stride + i % P) y[i] += amount;
+    }
+  }
 };
+
+VC_DEVICE float no_padding(int) { return 0.0f; }
 
 // Writes the states and the values of P adjacent rows. `first` and sink.rows are multiples of P.
 template <class Pass, int P>

@@ -7,6 +7,9 @@ namespace vc {
 
 constexpr int kLog2Block = 8, kBlock = 1 << kLog2Block;
 
+// Caps the registers at 64 a thread. With fewer resident threads, too few loads are in flight.
+constexpr int kMinBlocks = 4;
+
 // Long rows are split until the work fills the device this many times, so that its last wave is a small part.
 constexpr int kWaves = 4;
 
@@ -15,6 +18,14 @@ template <class Inputs, int P>
 constexpr int kRowBatch = (P == 1 ? 16 : 4) / (Inputs::kCount == 1 ? 1 : 2);
 template <int P>
 constexpr int kColumnBatch = P == 1 ? 8 : 4;
+
+// How many elements of a batch are decoded and worked on at once.
+template <class Inputs>
+constexpr int kReduceSlice = Inputs::kCount == 1 ? 32 : 16;
+constexpr int kMapSlice = 8;
+
+// A map prepares its row once for this many batches.
+constexpr int kMapSteps = 4;
 
 // The smallest team, up to a block, of at least `threads`.
 inline int log2_team_for(int64_t threads) {
@@ -51,9 +62,12 @@ inline RowPlan plan_reduce_rows(const vc_layout& layout, int pack, int batch, in
   return RowPlan(log2_team, packs, batch, ceil_div(steps, splits));
 }
 
-inline RowPlan plan_map_rows(const vc_layout& layout, int pack, int batch) {
-  const int64_t packs = layout.length / pack;
-  return RowPlan(log2_team_for(ceil_div(packs, batch)), packs, batch, 1);
+inline RowPlan plan_map_rows(const vc_layout& layout, int pack, int batch, int64_t capacity) {
+  const int64_t packs = layout.length / pack, batches = most(1, ceil_div(packs, batch));
+  const int64_t wanted = least(kMapSteps, most(1, layout.lines * batches / (kWaves * capacity)));
+  const int log2_team = log2_team_for(most(least(batches, 8), ceil_div(batches, wanted)));
+  const int64_t steps = ceil_div(batches, 1 << log2_team);
+  return RowPlan(log2_team, packs, batch, ceil_div(steps, ceil_div(steps, wanted)));
 }
 
 // How many threads share a column. Each leaves a state behind, so it gets at least 32 elements to pay for it.

@@ -28,12 +28,13 @@ struct RowWalk {
     locate(layout, line, batch.offset);
     VC_EACH(t, N) batch.offset[t] += column * layout.strides[t].step;
     float x[Inputs::kCount][1];
-    batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
+    batch.template load<Inputs>(tensors, no_padding).decode(0, 1, x);
     return x[0][0];
   }
 
   // Calls visit(batch) for each of this thread's batches. Packs start at the line's first 16-byte boundary.
-  // The few elements before it and after the last pack go to the first split, one at a time.
+  // The few elements before it and after the last pack go to the first split, one at a time. They come
+  // first, which frees their registers for the main loop.
   template <class Visit>
   VC_DEVICE void each_batch(const Tensors& tensors, Visit visit) const {
     constexpr int U = kRowBatch<Inputs, P>, kLead = Inputs::narrowest(), kBytes = Inputs::bytes(kLead);
@@ -45,6 +46,16 @@ struct RowWalk {
     const int packs = least(all_packs - first, plan.packs_per_split);
 
     const auto step = [&](int t) { return P == 1 ? layout.strides[t].step : !Inputs::is_uniform(t); };
+    if constexpr (P > 1) {
+      const int edges = split == 0 ? layout.length - all_packs * P : 0;
+#pragma unroll 1
+      for (int i = team.member; i < edges; i += team.size) {
+        Batch<N, 1, 1> edge{{}, {}, 1, i < head ? i : i + all_packs * P};
+        VC_EACH(t, N) edge.offset[t] = start[t] + edge.column * step(t);
+        visit(edge);
+      }
+    }
+
     Batch<N, P, U> batch;
     batch.column = head + (first + team.member) * P, batch.column_stride = team.size * P;
     VC_EACH(t, N) batch.offset[t] = start[t] + batch.column * step(t), batch.stride[t] = team.size * P * step(t);
@@ -55,21 +66,11 @@ struct RowWalk {
       batch.column += U * batch.column_stride;
       VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
     }
-
-    if constexpr (P > 1) {
-      const int edges = split == 0 ? layout.length - all_packs * P : 0;
-#pragma unroll 1
-      for (int i = team.member; i < edges; i += team.size) {
-        Batch<N, 1, 1> edge{{}, {}, 1, i < head ? i : i + all_packs * P};
-        VC_EACH(t, N) edge.offset[t] = start[t] + edge.column * step(t);
-        visit(edge);
-      }
-    }
   }
 };
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kMinBlocks)
     reduce_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                 const RowPlan plan, const Sink sink) {
   using Inputs = typename Pass::Inputs;
@@ -79,9 +80,15 @@ __global__ void __launch_bounds__(kBlock)
   const auto row = pass.row(walk.exists() ? row_of(layout, walk.line) : 0);
   if (walk.exists() && !is_skipped(row)) {
     walk.each_batch(tensors, [&](auto batch) {
-      float x[Inputs::kCount][decltype(batch)::kSize];
-      batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
-      pass.absorb(state[0], row, x, batch.count());
+      constexpr int kPack = decltype(batch)::kPack, kPacks = decltype(batch)::kPacks;
+      constexpr int kSlice = least(kPacks, kReduceSlice<Inputs> / kPack);
+      auto loaded = batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); });
+      VC_EACH(slice, kPacks / kSlice) {
+        if (!batch.has(slice * kSlice)) break;
+        float x[Inputs::kCount][kSlice * kPack];
+        loaded.decode(slice * kSlice * kPack, 1, x);
+        pass.absorb(state[0], row, x, min(batch.packs - slice * kSlice, kSlice) * kPack);
+      }
     });
   }
   team.merge(pass, state[0]);
@@ -93,7 +100,7 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kMinBlocks)
     map_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
              const RowPlan plan) {
   using Inputs = typename Pass::Inputs;
@@ -103,14 +110,23 @@ __global__ void __launch_bounds__(kBlock)
   if (!walk.exists()) return;
   const auto row = pass.row(row_of(layout, walk.line));
   walk.each_batch(tensors, [&](auto batch) {
-    constexpr int kSize = decltype(batch)::kSize;
-    float x[Inputs::kCount][kSize], y[Outputs::kCount][kSize] = {};
-    if (!is_skipped(row)) {
-      batch.template load<Inputs>(tensors, [](int) { return 0.0f; }, x);
-      pass.apply(row, x, y);
-      if constexpr (kIsClassRow<typename Pass::Row>) batch.add_in_column(row.column, row.bonus, y[0]);
+    constexpr int kPack = decltype(batch)::kPack, kPacks = decltype(batch)::kPacks;
+    constexpr int kSlice = least(kPacks, kMapSlice / kPack);
+    if (is_skipped(row)) {
+      const float zeros[Outputs::kCount][kPacks * kPack] = {};
+      return batch.template store<Outputs>(tensors, 0, zeros);
     }
-    batch.template store<Outputs>(tensors, y);
+    auto loaded = batch.template load<Inputs>(tensors, no_padding);
+    VC_EACH(slice, kPacks / kSlice) {
+      if (!batch.has(slice * kSlice)) break;
+      float x[Inputs::kCount][kSlice * kPack], y[Outputs::kCount][kSlice * kPack];
+      loaded.decode(slice * kSlice * kPack, 1, x);
+      pass.apply(row, x, y);
+      if constexpr (kIsClassRow<typename Pass::Row>) {
+        batch.add_in_column(row.column, row.bonus, slice * kSlice, y[0]);
+      }
+      batch.template store<Outputs>(tensors, slice * kSlice, y);
+    }
   });
 }
 

@@ -57,7 +57,7 @@ struct Jsd : JsdPointwise<P, Q> {
   using JsdPointwise<P, Q>::JsdPointwise;
   static constexpr int kValues = 2;
 
-  VC_DEVICE State identity() const { return {}; }
+  VC_DEVICE State identity() const { return State(); }
 
   template <int N>
   VC_DEVICE void absorb(State& state, const Row& row, const Real (&x)[2][N], Real) const {

@@ -19,20 +19,18 @@ struct KlLogits : ClassLoss {
   template <int N>
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[2][N], Real) const {
     const Real next_p = state.p.max_with(x[0]), next_q = state.q.max_with(x[1]);
+    const Real earlier = state.moment_below(next_p, next_q, rate);
     Real p[N], q[N];
     VC_EACH(i, N) p[i] = exp2((x[0][i] - next_p) * rate), q[i] = exp2((x[1][i] - next_q) * rate);
-    const auto gap = [&](int i) VC_LAMBDA { return (x[0][i] - next_p) - (x[1][i] - next_q); };
-    Real moment = dot<N>(p, gap);
-    // Only an infinite logit needs care, and it shows in the sum. Care for all costs a fifth more instructions.
-    if (any(!(abs(moment) < kInf))) {
-      moment = dot<N>(p, [&](int i) VC_LAMBDA { return select(p[i] == 0.0f, splat(0.0f), gap(i)); });
-      VC_EACH(i, N) {
-        state.unmatched = select((x[1][i] == -kInf) & (x[0][i] > kMasked), splat(1.0f), state.unmatched);
-      }
-    }
-    state.moment = state.moment_below(next_p, next_q, rate) + moment;
     state.p.add(next_p, p, rate);
     state.q.add(next_q, q, rate);
+    const auto gap = [&](int i) VC_LAMBDA {
+      return select(p[i] == 0.0f, splat(0.0f), (x[0][i] - next_p) - (x[1][i] - next_q));
+    };
+    state.moment = earlier + dot<N>(p, gap);
+    auto unmatched = state.unmatched > 0.0f;
+    VC_EACH(i, N) unmatched |= (x[1][i] == -kInf) & (x[0][i] > kMasked);
+    state.unmatched = select(unmatched, splat(1.0f), splat(0.0f));
   }
 
   VC_DEVICE void close(State& state, const Row& row, Real) const { state.counts = row.counts; }

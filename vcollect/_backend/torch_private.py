@@ -25,6 +25,13 @@ def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
     return False
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a graph is being recorded, or the tensor has no values, so that nothing may branch on them."""
+    if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or torch._C._is_tracing():
+        return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def in_forward_ad() -> bool:
     """Whether a tensor may carry a tangent, which `requires_grad` does not show."""
     return forward_ad._current_level >= 0

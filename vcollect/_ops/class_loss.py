@@ -14,6 +14,7 @@ from vcollect._ranks import checks, collectives
 from vcollect._ranks.columns import Columns, gather_with_columns
 
 from .autograd import as_row_data, first_order, is_recorded
+from .exchange import raises_on_data
 
 
 class Loss(NamedTuple):
@@ -159,7 +160,7 @@ def raise_faults(
 ) -> None:
     """Raises for a fault in the data, where that does not mean a wait for the GPU. Call it after the last
     collective, so that no rank is left waiting."""
-    if not checks.raises_on_data(values):
+    if not raises_on_data(values):
         return
     faulty, message = values[-1].isnan(), tiling() if tiling else None
     if message is None and selector is not None and faulty.any():

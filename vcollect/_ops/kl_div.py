@@ -14,6 +14,8 @@ from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.columns import Columns, columns_of, tile, tiling_error
 from vcollect._ranks.sharding import Sharding, gradient_scale, mesh_of
 
+from .exchange import raises_on_data
+
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
 
 
@@ -231,7 +233,7 @@ def sum_across(
     sums = total.new_zeros(2 + slots, dtype=torch.float64)
     sums[0] = total
     sums[1].fill_(call.divisor)
-    fault, raises = None, slots and (may_wait or checks.raises_on_data(total))
+    fault, raises = None, slots and (may_wait or raises_on_data(total))
     if vocab is not None:
         if columns is not None:
             sums[2 + 2 * vocab.rank()].fill_(columns.start)

@@ -53,11 +53,6 @@ def active() -> bool:
     return True
 
 
-def raises_on_data(data: torch.Tensor) -> bool:
-    """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU."""
-    return active() or (data.device.type == "cpu" and not torch.compiler.is_compiling())
-
-
 def validate(
     operation: str, mesh: Mesh, data: object, check: Callable[[], T], facts: Callable[[T], Sequence[Facts]]
 ) -> T:
