@@ -25,6 +25,7 @@ def test_verify_passes_under_torchrun_and_one_rank_prints(device):
     assert finished.returncode == 0, finished.stdout + finished.stderr
     report = json.loads(finished.stdout)
     assert (report["ok"], report["ranks"]) == (True, 2)
+    assert {check["split"] for check in report["checks"]} == {"rows", "columns"}
     assert report["transport"] == {"cpu": "gloo", "cuda": "nccl"}[device]
 
 

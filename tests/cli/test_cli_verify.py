@@ -17,8 +17,8 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.parametrize(("ranks", "splits"), [(3, {"rows", "columns"}), (6, {"rows", "columns", "both"})])
-def test_every_operation_matches_on_every_split(device, ranks, splits):
+def test_every_operation_matches_on_every_split(device):
+    ranks = 6  # a grid of 2 by 3, and more ranks than some inputs have rows or columns
     finished = vcollect("verify", "--ranks", ranks, "--device", device, "--json")
     report = finished.json()
     assert [check for check in report["checks"] if not check["ok"]] == []
@@ -28,7 +28,7 @@ def test_every_operation_matches_on_every_split(device, ranks, splits):
         checks = [
             check for check in report["checks"] if (check["operation"], check["shape"]) == (operation, shape)
         ]
-        assert {check["split"] for check in checks} == splits
+        assert {check["split"] for check in checks} == {"rows", "columns", "both"}
         assert {check["backend"] for check in checks} == {_backend.backend_name(torch.device(device))}
 
 
