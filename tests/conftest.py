@@ -8,7 +8,7 @@ from vcollect._backend import plain
 pytest.register_assert_rewrite("harness")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(2)  # enough to reach the threaded code, without every worker taking every core
+    torch.set_num_threads(1)  # the workers fill the cores already
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,8 @@ def main(device_type):
 
     from vcollect._cli.ranks import real_ranks
 
-    for path in sorted(HERE.glob("test_*.py")):
+    for path in sorted([*HERE.glob("test_*.py"), *HERE.parent.glob("compat/test_*.py")]):
+        sys.path.append(str(path.parent))
         importlib.import_module(path.stem)
     with real_ranks(device_type):
         bodies = [body for body, sizes in harness.RANK_TESTS if int(os.environ["WORLD_SIZE"]) in sizes]

@@ -4,10 +4,11 @@ import sys
 
 import pytest
 import torch
-from harness import Draw
+from harness import Draw, meshes
 from real_ranks import run_launcher
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import vcollect as vc
 
@@ -17,7 +18,17 @@ OPERATIONS = {
     "logsumexp of everything": lambda x: vc.logsumexp(x, (0, 1)),
     "kl_div": lambda x: vc.kl_div(x, x.flip(0).sigmoid()),
     "kl_div terms": lambda x: vc.kl_div(x, x.flip(0).sigmoid(), reduction="none"),
+    "log_softmax": lambda x: vc.log_softmax(x, 1),
+    "merge_states": lambda x: vc.merge_states(x, x[:, 0])[0],
+    "kl_div_with_logits": lambda x: vc.kl_div_with_logits(x, x.flip(0), mask=labels(x) % 2),
+    "jsd_with_logits": lambda x: vc.jsd_with_logits(x, x.flip(0), denominator=3),
+    "cross_entropy": lambda x: vc.cross_entropy(x, labels(x), reduction="none"),
+    "token_stats": lambda x: vc.token_stats(x, labels(x)).entropy,
 }
+
+
+def labels(x):
+    return torch.arange(len(x), device=x.device)
 
 
 @pytest.fixture(params=OPERATIONS)
@@ -76,6 +87,13 @@ def test_autocast_and_default_dtype_change_nothing(device, backend, operation):
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(device, native_only, operation, reentrant):
+    x = Draw(0, device).normal(4, 9).requires_grad_()
+    checkpoint(operation, x, use_reentrant=reentrant).square().sum().backward()
+    assert_same_bits(x.grad, with_gradient(operation, x)[1])
+
+
 def test_a_tracer_sees_the_call(device, native_only, operation):
     x, other = Draw(0, device).normal(2, 4, 9)
     operation(x)
@@ -128,6 +146,47 @@ def test_kernels_run_on_the_current_stream_and_never_wait(native_only, operation
             torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert_same_bits(actual, expected)
+
+
+@pytest.mark.gpu
+def test_sharded_losses_never_wait(native_only):
+    def on_rank():
+        batch, vocab = meshes()[1]
+        sharding = vc.Sharding(vocab=vocab, batch=batch, vocab_size=17, grad_sync="mean")
+        x = torch.rand(4, 9, device="cuda", requires_grad=True)
+        torch.cuda.set_sync_debug_mode("error")
+        parts = [
+            vc.kl_div(x, x, sharding=sharding),
+            vc.jsd_with_logits(x, x * 2, mask=labels(x) % 2, denominator=3, sharding=sharding),
+            vc.cross_entropy(x, labels(x), sharding=sharding),
+            vc.log_softmax(x, 1, group=vocab),
+            *vc.all_merge_states(x, x[:, 0], vocab),
+        ]
+        sum(part.sum() for part in parts).backward()
+        return x.grad
+
+    try:
+        gradients = vc.virtual.run(on_rank, 4)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(gradients).isfinite().all()
+
+
+@pytest.mark.gpu
+def test_memory_beyond_the_gradient_is_under_1_percent_of_the_logits(native_only):
+    s, t = torch.randn(2, 4, 65, 32003, device="cuda", dtype=torch.bfloat16)[:, :, :-1]
+    s.requires_grad_()
+    y, padded = torch.zeros(4, 64, dtype=torch.int64, device="cuda"), vc.Sharding(vocab_size=32000)
+    for loss in (
+        lambda: vc.kl_div_with_logits(s, t, sharding=padded),
+        lambda: vc.jsd_with_logits(s, t),
+        lambda: vc.cross_entropy(s, y, label_smoothing=0.1, sharding=padded),
+        lambda: vc.token_stats(s, y).entropy.mean(),
+    ):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        torch.autograd.grad(loss(), s)
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < 1.01 * s.nbytes
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ import torch
 from vcollect._backend import build
 from vcollect._backend.kernels import NATIVE_DTYPES
 
-_warned: set[str] = set()
+_fell_back: set[str] = set()
 
 
 def setting() -> str | None:
@@ -38,14 +38,18 @@ def library(
     except build.BuildError as error:
         if choice == "native":
             raise
-        if device.type not in _warned:
-            _warned.add(device.type)
+        if device.type not in _fell_back:
+            _fell_back.add(device.type)
             message = f"vcollect is using its slower plain-torch backend on {device.type}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
 
 
 def backend_name(device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
-    """What serves such an input: "cuda", "cpu" or "torch". Builds a library to find out."""
+    """What serves such an input: "cuda", "cpu" or "torch". Builds a library to find out.
+
+    It is "torch" too once any other library has failed to build for such a device.
+    """
     device = torch.empty(0, device=device).device
-    return "torch" if library("logsumexp", (dtype,), device, setting()) is None else device.type
+    missing = library("logsumexp", (dtype,), device, setting()) is None
+    return "torch" if missing or (device.type in _fell_back and setting() != "native") else device.type

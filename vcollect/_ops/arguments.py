@@ -53,12 +53,20 @@ def number(name: str, value: float, expected: str, allowed: Callable[[float], bo
 
 
 def fraction(name: str, value: float) -> float:
-    return number(name, value, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+    return constant(number(name, value, "a number from 0 to 1", lambda x: 0 <= x <= 1))
 
 
 def temperature(value: float) -> float:
     # The bounds keep its inverse well inside float32.
-    return number("temperature", value, "a positive number, from 1e-30 to 1e30", lambda x: 1e-30 <= x <= 1e30)
+    expected = "a positive number, from 1e-30 to 1e30"
+    return constant(number("temperature", value, expected, lambda x: 1e-30 <= x <= 1e30))
+
+
+def constant(value: float) -> float:
+    """Makes torch.compile specialise on a kernel's option. Its operators cannot take a symbolic float."""
+    return (
+        torch.fx.experimental.symbolic_shapes.guard_scalar(value) if torch.compiler.is_compiling() else value
+    )
 
 
 def integer(name: str, value: int) -> int:

@@ -23,8 +23,8 @@ class Loss(NamedTuple):
     name: str
     stages: tuple[str, ...]
     """The kernels. Each reads the logits, and sees the merged states of those before it."""
-    temperature: float = 1.0
-    option: float = 0.0
+    temperature: float = 1
+    option: float = 0
     ignore_index: int | None = None
     """None if rows are chosen by a mask rather than by labels."""
     swapped: bool = False

@@ -66,7 +66,7 @@ def cross_entropy_unbounded(
     logits: torch.Tensor, target: torch.Tensor, label_smoothing: float, sharding: Sharding | None
 ) -> torch.Tensor:
     """The loss of each row, with a smoothing that may exceed 1, as other conventions for it can."""
-    loss = cross_entropy_loss(-100, 0.0)._replace(option=label_smoothing)
+    loss = cross_entropy_loss(-100, 0)._replace(option=arguments.constant(label_smoothing))
     return run("cross_entropy", lambda: loss, {"logits": logits}, target, "none", None, sharding)
 
 

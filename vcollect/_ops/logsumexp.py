@@ -1,6 +1,5 @@
 """log(sum(exp(x))) over dimensions that may be split across ranks."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,6 @@ from vcollect._ops.autograd import as_row_data, first_order, is_recorded
 from vcollect._ops.exchange import merge_across
 from vcollect._ranks import checks, groups
 from vcollect._ranks.groups import Group
-
-BASE_E = (math.log2(math.e),)
-"""The kernel's option for natural logarithms."""
 
 
 def logsumexp(
@@ -60,7 +56,7 @@ def logsumexp(
     if keepdim:
         value = value.view([1 if each in dims else size for each, size in enumerate(x.shape)])
     if key is not None and floats is x:
-        shortcuts.remember(key, "logsumexp", (x,), dims, BASE_E, value)
+        shortcuts.remember(key, "logsumexp", (x,), dims, (rate(),), value)
     return value
 
 
@@ -77,6 +73,11 @@ def all_logsumexp(x: torch.Tensor, group: Group | None, *, dtype: torch.dtype | 
         "all_logsumexp", (ranks,), x, lambda: as_float(x, dtype), lambda found: facts(found, (), dtype)
     )
     return _run(x, (), ranks, dtype)
+
+
+def rate(base: str = "e") -> float:
+    """The kernel's option: log2 of the base. It is no global, which torch.compile would make a variable."""
+    return 1.0 if base == "2" else 1.4426950408889634
 
 
 def as_float(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
@@ -129,9 +130,9 @@ def forward(
     keep_state: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if group is None:
-        return backend.reduce("logsumexp", (x,), dims, options=BASE_E, dtype=dtype, keep_state=keep_state)
-    _, state = backend.reduce("logsumexp", (x,), dims, options=BASE_E, keep_state=True)
-    return merge_across("logsumexp", state, x, group, BASE_E, dtype)
+        return backend.reduce("logsumexp", (x,), dims, options=(rate(),), dtype=dtype, keep_state=keep_state)
+    _, state = backend.reduce("logsumexp", (x,), dims, options=(rate(),), keep_state=True)
+    return merge_across("logsumexp", state, x, group, (rate(),), dtype)
 
 
 class _LogSumExp(torch.autograd.Function):
@@ -157,6 +158,6 @@ class _LogSumExp(torch.autograd.Function):
             (x.dtype,),
             ctx.dims,
             row_data=(state, upstream),
-            options=(*BASE_E, stride),
+            options=(rate(), stride),
         )
         return gradient, None, None, None

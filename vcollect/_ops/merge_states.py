@@ -11,11 +11,9 @@ from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.groups import Group
 
-from . import arguments, dtensors
+from . import arguments, dtensors, logsumexp
 from .autograd import first_order, is_recorded
 from .exchange import is_large, merge_scattered
-
-_RATES = {"e": math.log2(math.e), "2": 1.0}
 
 
 def merge_states(
@@ -73,7 +71,7 @@ def _merge(
         lambda: _check(values, lse, dim, base),
         lambda dims: _facts(values, lse, dims, base),
     )
-    call = _Call(dims, _RATES[base], ranks)
+    call = _Call(dims, logsumexp.rate(base), ranks)
     wide = lse.to(backend.state_dtype(values.dtype, lse.dtype))
     if is_recorded(values, lse):
         merged, total = _MergeStates.apply(values, wide, call)

@@ -1,0 +1,106 @@
+"""torch.compile, with no graph break. Under torchrun, this file is the program for real ranks."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import Draw
+from real_ranks import torchrun
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import vcollect as vc
+from vcollect._backend import operators
+
+
+def everything(s, t, y, sharding=None, group=None):
+    """Each operation once, summed into one loss."""
+    stats = vc.token_stats(s, y, temperature=0.7, sharding=sharding)
+    weights = s.flip(0)[:, :2]
+    parts = [
+        vc.logsumexp(s, 1, group=group),
+        vc.log_softmax(s, -1, group=group),
+        vc.kl_div(s, t.sigmoid(), sharding=sharding),
+        vc.kl_div_with_logits(s, t, temperature=2.0, mask=y > 0, sharding=sharding),
+        vc.jsd_with_logits(s, t, beta=0.3, reduction="none", sharding=sharding),
+        vc.cross_entropy(s, y, label_smoothing=0.1, denominator=(y >= 0).sum(), sharding=sharding),
+        stats.logprob - stats.entropy,
+        *(vc.merge_states(s, t[:, 0]) if group is None else vc.all_merge_states(weights, t[:, 0], group)),
+    ]
+    if group is not None:
+        parts.append(vc.replicate(vc.all_logsumexp(weights, group), group))
+    return sum(part.sin().mean() for part in parts)
+
+
+def check(device, backend, sizes, *layout):
+    counter = CompileCounterWithBackend(backend)
+    torch._dynamo.reset()
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=counter)
+    for rows, width in sizes:
+        s, t = (
+            x.clone().requires_grad_()
+            for x in Draw(dist.get_rank() if layout else 0, device).normal(2, rows, width)
+        )
+        y = torch.arange(rows, device=device) % 4
+        y[1] = -100
+        results = [
+            (loss := f(s, t, y, *layout), *torch.autograd.grad(loss, (s, t))) for f in (compiled, everything)
+        ]
+        torch.testing.assert_close(*results)
+    return counter.frame_count
+
+
+def test_one_graph_serves_every_shape(device, native_only):
+    assert check(device, "inductor", [(5, 33), (7, 40), (12, 1001)]) == 1
+
+
+def test_the_collectives_compile_on_real_ranks(device):
+    result = torchrun(2, __file__, device, timeout=400, env={"VCOLLECT_BACKEND": "native"})
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_checks_refuse_to_be_compiled_away():
+    torch._dynamo.reset()
+    compiled = torch.compile(vc.cross_entropy, fullgraph=True, backend="eager")
+    x, y = torch.zeros(2, 3), torch.tensor([0, 7])
+    assert compiled(x, y).isnan()
+    with vc.checked(), pytest.raises(Exception, match=r"cannot run under torch\.compile"):
+        compiled(x, y)
+
+
+def test_opcheck(device, native_only):
+    """On the calls that the operations really make."""
+    calls = []
+
+    class Record(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "vcollect":
+                calls.append((operator, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, args)))
+            return operator(*args, **(kwargs or {}))
+
+    s, t = (x.clone().requires_grad_() for x in Draw(0, device).normal(2, 5, 9))
+    with Record():
+        everything(s, t, torch.arange(5, device=device)).backward()
+        vc.cross_entropy(s, torch.arange(5, device=device), sharding=vc.Sharding(vocab_size=7)).backward()
+        operators.merge(
+            "logsumexp", torch.rand(3, 4, 2, device=device), (torch.float32,), (1.0,), torch.float32
+        )
+    assert {operator.__name__ for operator, _ in calls} == {"reduce.default", "map.default", "merge.default"}
+    for operator, args in calls:
+        torch.library.opcheck(operator, args)
+
+
+def main(device_type):
+    from vcollect._cli.ranks import real_ranks
+
+    with real_ranks(device_type):
+        world, rank = dist.group.WORLD, dist.get_rank()
+        by_columns = vc.Sharding(vocab=world, vocab_size=19)
+        assert check(device_type, "inductor", [(5, 12), (8, 12)], by_columns, world) == 1
+        assert check(device_type, "aot_eager", [(5, 12), (7, 20)], vc.Sharding(vocab=world), world) == 1
+        by_rows = vc.Sharding(batch=world, grad_sync="mean")
+        assert check(device_type, "aot_eager", [(5 + rank, 12), (7, 20)], by_rows, None) == 1
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
