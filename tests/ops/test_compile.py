@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from harness import Draw
 from real_ranks import torchrun
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import vcollect as vc
 from vcollect._backend import operators
@@ -33,30 +32,43 @@ def everything(s, t, y, sharding=None, group=None):
 
 
 def check(device, backend, sizes, *layout):
-    counter = CompileCounterWithBackend(backend)
+    """One graph, compiled for the first of `sizes`, gives eager's values and gradients on all."""
     torch._dynamo.reset()
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=counter)
-    for rows, width in sizes:
-        s, t = (
-            x.clone().requires_grad_()
-            for x in Draw(dist.get_rank() if layout else 0, device).normal(2, rows, width)
-        )
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=backend)
+    for index, (rows, width) in enumerate(sizes):
+        draw = Draw(dist.get_rank() if layout else 0, device)
+        s, t = (draw.normal(rows, width).requires_grad_() for _ in range(2))
         y = torch.arange(rows, device=device) % 4
         y[1] = -100
-        results = [
-            (loss := f(s, t, y, *layout), *torch.autograd.grad(loss, (s, t))) for f in (compiled, everything)
-        ]
-        torch.testing.assert_close(*results)
-    return counter.frame_count
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            losses = compiled(s, t, y, *layout), everything(s, t, y, *layout)
+        torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, (s, t))) for loss in losses])
 
 
 def test_one_graph_serves_every_shape(device, native_only):
-    assert check(device, "inductor", [(5, 33), (7, 40), (12, 1001)]) == 1
+    check(device, "inductor", [(5, 33), (7, 40), (12, 1001)])
 
 
 def test_the_collectives_compile_on_real_ranks(device):
     result = torchrun(2, __file__, device, timeout=400, env={"VCOLLECT_BACKEND": "native"})
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_options_may_be_variables():
+    layer = vc.nn.JSDWithLogitsLoss(temperature=2.0, beta=0.3)
+
+    def loss(s, t, temperature, tokens):
+        return (
+            layer(s, t, denominator=tokens)
+            + layer(t, s)
+            + vc.kl_div_with_logits(s, t, temperature=temperature)
+        )
+
+    torch._dynamo.reset()
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    s, t = Draw(0).normal(4, 9).requires_grad_(), Draw(1).normal(4, 9)
+    for options in [(2.0, 5), (2.0, 6), (3.0, 6)]:
+        torch.testing.assert_close(compiled(s, t, *options), loss(s, t, *options))
 
 
 def test_checks_refuse_to_be_compiled_away():
@@ -96,10 +108,10 @@ def main(device_type):
     with real_ranks(device_type):
         world, rank = dist.group.WORLD, dist.get_rank()
         by_columns = vc.Sharding(vocab=world, vocab_size=19)
-        assert check(device_type, "inductor", [(5, 12), (8, 12)], by_columns, world) == 1
-        assert check(device_type, "aot_eager", [(5, 12), (7, 20)], vc.Sharding(vocab=world), world) == 1
+        check(device_type, "inductor", [(5, 12), (8, 12)], by_columns, world)
+        check(device_type, "aot_eager", [(5, 12), (7, 20)], vc.Sharding(vocab=world), world)
         by_rows = vc.Sharding(batch=world, grad_sync="mean")
-        assert check(device_type, "aot_eager", [(5 + rank, 12), (7, 20)], by_rows, None) == 1
+        check(device_type, "aot_eager", [(5 + rank, 12), (7, 20)], by_rows, None)
 
 
 if __name__ == "__main__":
