@@ -155,21 +155,18 @@ VC_INLINE Sink sink_of(const vc_layout& layout, const vc_call& call) {
   return {call.state, call.value, call.value_type, layout.rows};
 }
 
-// Runs `traverse(sink)`, which cuts each line into `splits` and leaves split s of line l and column c at
-// (s * lines + l) * columns + c. If that is several states for a row, they go to the scratch, and
-// `merge(states, parts)` follows. Returns what a pass returns.
-template <class Traverse, class Merge>
-int64_t reduce_in_parts(const vc_layout& layout, const vc_call& call, int64_t splits, int fields,
-                        Traverse traverse, Merge merge) {
-  const int64_t states = splits * layout.lines * layout.columns;
-  if (states == layout.rows) {
-    traverse(sink_of(layout, call));
-    return 0;
+// Where a traversal that cuts each line into `splits` leaves its states: split s of line l and column c at
+// (s * lines + l) * columns + c. If a row has several, that is the scratch, and a merge has to follow.
+struct Parts {
+  int64_t count, missing_scratch = 0;
+  Sink sink;
+
+  Parts(const vc_layout& layout, const vc_call& call, int64_t splits, int fields) {
+    const int64_t states = splits * layout.lines * layout.columns;
+    count = states / layout.rows;
+    sink = count == 1 ? sink_of(layout, call) : Sink{call.scratch, nullptr, VC_F32, states};
+    if (count > 1 && call.scratch_size < states * fields) missing_scratch = states * fields;
   }
-  if (call.scratch_size < states * fields) return states * fields;
-  traverse(Sink{call.scratch, nullptr, VC_F32, states});
-  merge(call.scratch, states / layout.rows);
-  return 0;
-}
+};
 
 }  // namespace vc

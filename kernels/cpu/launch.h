@@ -28,10 +28,11 @@ int64_t merge(const Pass& pass, const vc_layout& layout, const vc_call& call) {
 template <class Pass>
 int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
   const auto in_parts = [&](int64_t splits, auto traverse) {
-    return reduce_in_parts(
-        layout, call, splits, kFields<typename Pass::State>,
-        [&](const Sink& sink) { traverse(pass, layout, call, sink); },
-        [&](const float* states, int64_t parts) { merge_parts(pass, call, states, parts, sink_of(layout, call)); });
+    const Parts parts(layout, call, splits, kFields<typename Pass::State>);
+    if (parts.missing_scratch) return parts.missing_scratch;
+    traverse(pass, layout, call, parts.sink);
+    if (parts.count > 1) merge_parts(pass, call, call.scratch, parts.count, sink_of(layout, call));
+    return int64_t{0};
   };
   if constexpr (Pass::kColumns) {
     if (layout.columns > 1) return in_parts(column_splits(layout), reduce_columns<Pass>);

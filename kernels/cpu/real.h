@@ -29,6 +29,13 @@ VC_INLINE Real select(Mask condition, Real yes, Real no) { return condition ? ye
 VC_INLINE Real abs(Real x) { return Real(Bits(x) & 0x7fffffffu); }
 VC_INLINE Real fast_divide(Real a, Real b) { return a / b; }
 
+VC_INLINE bool all(Mask condition) {
+  uint64_t words[kLanes / 2], every = ~uint64_t{0};
+  __builtin_memcpy(words, &condition, sizeof words);
+  VC_EACH(i, kLanes / 2) every &= words[i];
+  return every == ~uint64_t{0};
+}
+
 // `kept` must not be NaN. It is the result where x is NaN.
 VC_INLINE Real larger(Real kept, Real x) { return x > kept ? x : kept; }
 VC_INLINE Real smaller(Real kept, Real x) { return x < kept ? x : kept; }

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <mutex>
+
 #include "cuda/columns.cuh"
 #include "cuda/merge.cuh"
 #include "cuda/rows.cuh"
@@ -29,13 +31,33 @@ class Launcher {
     return int64_t{multiprocessors} * threads;
   }
 
+  // This stream's place in finished_blocks, or -1 if it has none. A graph gets none, since it may be replayed
+  // on any stream.
+  int counter() {
+    static std::mutex lock;
+    static unsigned long long owners[kCounters];
+    static int taken = 0;
+    auto capture = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    keep(cudaStreamIsCapturing(stream_, &capture));
+    if (capture != cudaStreamCaptureStatusNone) return -1;
+    keep(cudaStreamGetId(stream_, &id));
+    const std::lock_guard<std::mutex> locked(lock);
+    for (int i = 0; i < taken; ++i) {
+      if (owners[i] == id) return i;
+    }
+    if (taken == kCounters) return -1;
+    owners[taken] = id;
+    return taken++;
+  }
+
   template <class... Arguments>
   void operator()(void (*kernel)(Arguments...), unsigned blocks, std::decay_t<Arguments>... arguments) {
     void* addresses[] = {&arguments...};
     if (!error_) keep(cudaLaunchKernel(reinterpret_cast<void*>(kernel), blocks, block_, addresses, 0, stream_));
   }
 
-  int64_t result(int64_t otherwise = 0) const { return error_ ? -int64_t{error_} : otherwise; }
+  int64_t result() const { return -int64_t{error_}; }
 
  private:
   void keep(cudaError_t error) { error_ = error_ ? error_ : error; }
@@ -82,16 +104,15 @@ int64_t with_pack(const vc_layout& layout, const vc_call& call, Launch launch) {
   return launch(std::integral_constant<int, 1>{});
 }
 
-template <class Pass>
-void launch_merge(Launcher& launch, const Pass& pass, const float* states, int64_t parts, const Sink& sink) {
-  const int log2_team = plan_merge(parts, sink.rows);
-  launch(merge_parts<Pass>, blocks_for(sink.rows << log2_team), pass, states, parts, log2_team, sink);
+inline Merge merge_of(const void* states, int64_t parts, const Sink& sink) {
+  return {static_cast<const float*>(states), parts, plan_merge(parts, sink.rows), sink};
 }
 
 template <class Pass>
 int64_t merge(const Pass& pass, const vc_layout& layout, const vc_call& call) {
   Launcher launch(call);
-  launch_merge(launch, pass, static_cast<const float*>(call.tensors[0]), layout.length, sink_of(layout, call));
+  const Merge job = merge_of(call.tensors[0], layout.length, sink_of(layout, call));
+  launch(merge_parts<Pass>, job.blocks(), pass, job);
   return launch.result();
 }
 
@@ -99,11 +120,13 @@ template <class Pass>
 int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
   using Inputs = typename Pass::Inputs;
   Launcher launch(call);
+  // traverse(sink, merge) launches the first kernel, and says whether that does the merge too.
   const auto in_parts = [&](int64_t splits, auto traverse) {
-    const auto merge = [&](const float* states, int64_t parts) {
-      launch_merge(launch, pass, states, parts, sink_of(layout, call));
-    };
-    return launch.result(reduce_in_parts(layout, call, splits, kFields<typename Pass::State>, traverse, merge));
+    const Parts parts(layout, call, splits, kFields<typename Pass::State>);
+    if (parts.missing_scratch) return parts.missing_scratch;
+    const Merge job = merge_of(call.scratch, parts.count, sink_of(layout, call));
+    if (!traverse(parts.sink, job) && parts.count > 1) launch(merge_parts<Pass>, job.blocks(), pass, job);
+    return launch.result();
   };
   return with_pack<Inputs, Inputs>(layout, call, [&](auto pack) {
     constexpr int P = decltype(pack)::value;
@@ -111,14 +134,18 @@ int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
       if (layout.columns > 1) {
         const int64_t splits = plan_reduce_columns(layout, P, kColumnBatch<P>, launch.capacity());
         const unsigned blocks = blocks_for(layout.lines * splits * (layout.columns / P));
-        return in_parts(splits, [&](const Sink& sink) {
+        return in_parts(splits, [&](const Sink& sink, const Merge&) {
           launch(reduce_columns<Pass, P>, blocks, pass, layout, tensors_of(call), splits, sink);
+          return false;
         });
       }
     }
-    const RowPlan plan = plan_reduce_rows(layout, P, kRowBatch<Inputs, P>, launch.capacity());
-    return in_parts(plan.splits, [&](const Sink& sink) {
-      launch(reduce_rows<Pass, P>, plan.blocks(layout), pass, layout, tensors_of(call), plan, sink);
+    const RowPlan plan = plan_reduce_rows(layout, P, kRowBatch<Inputs, P>, kReduceSlice<Inputs>, launch.capacity());
+    return in_parts(plan.splits, [&](const Sink& sink, const Merge& job) {
+      const bool fits = kMergesItself<Pass> && job.parts > 1 && job.blocks() == 1 && job.parts <= kMaxOwnParts;
+      const int counter = fits ? launch.counter() : -1;
+      launch(reduce_rows<Pass, P>, plan.blocks(layout), pass, layout, tensors_of(call), plan, sink, job, counter);
+      return counter >= 0;
     });
   });
 }
@@ -137,7 +164,7 @@ int64_t map(const Pass& pass, const vc_layout& layout, const vc_call& call) {
         return launch.result();
       }
     }
-    const RowPlan plan = plan_map_rows(layout, P, kRowBatch<Inputs, P>, launch.capacity());
+    const RowPlan plan = plan_map_rows(layout, P, kRowBatch<Inputs, P>, kMapSteps<Inputs>, launch.capacity());
     launch(map_rows<Pass, P>, plan.blocks(layout), pass, layout, tensors_of(call), plan);
     return launch.result();
   });

@@ -6,14 +6,22 @@
 
 namespace vc {
 
-// `states` is [parts, rows, fields], and a team takes one row.
+struct Merge {
+  const float* states;  // [parts, rows, fields]
+  int64_t parts;
+  int log2_team;
+  Sink sink;
+
+  unsigned blocks() const { return blocks_for(sink.rows << log2_team); }
+};
+
+// A team takes one row.
 template <class Pass>
-__global__ void __launch_bounds__(kBlock)
-    merge_parts(const Pass pass, const float* states, const int64_t parts, const int log2_team,
-                const Sink sink) {
+VC_DEVICE void merge_block(const Pass& pass, const Merge& merge, unsigned block) {
+  const auto& [states, parts, log2_team, sink] = merge;
   using State = typename Pass::State;
   constexpr int kGroup = 8;  // loads in flight
-  const Team team(log2_team);
+  const Team team(log2_team, block);
   const bool exists = team.task < sink.rows;
   State total[1] = {pass.identity()};
   for (int64_t part = exists ? team.member : parts; part < parts;) {
@@ -34,6 +42,28 @@ __global__ void __launch_bounds__(kBlock)
   }
   team.merge(pass, total[0]);
   if (exists && team.member == 0) emit(pass, sink, team.task, total);
+}
+
+template <class Pass>
+__global__ void __launch_bounds__(kBlock) merge_parts(const Pass pass, const Merge merge) {
+  merge_block(pass, merge, blockIdx.x);
+}
+
+// A second launch is a quarter of a small call. So where a merge fits one block, the traversal's last block to
+// finish does it, in the same order as merge_parts would. Blocks count themselves off in one of these. Each
+// belongs to one stream, whose kernels never overlap, and the last block leaves it at 0.
+constexpr int kCounters = 64;
+__device__ unsigned finished_blocks[kCounters];
+
+// Every thread of every block calls it, after writing its states.
+template <class Pass>
+VC_DEVICE void merge_if_last(const Pass& pass, const Merge& merge, int counter) {
+  __threadfence();
+  __syncthreads();
+  const bool last = threadIdx.x == 0 && atomicInc(finished_blocks + counter, gridDim.x - 1) == gridDim.x - 1;
+  if (!__syncthreads_or(last)) return;
+  __threadfence();
+  merge_block(pass, merge, 0);
 }
 
 }  // namespace vc

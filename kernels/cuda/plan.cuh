@@ -7,8 +7,11 @@ namespace vc {
 
 constexpr int kLog2Block = 8, kBlock = 1 << kLog2Block;
 
-// Caps the registers at 64 a thread. With fewer resident threads, too few loads are in flight.
-constexpr int kMinBlocks = 4;
+// Resident blocks, which caps a thread at 64 registers: with fewer threads, too few loads are in flight. A map
+// of several inputs gets 80, since it would spill.
+constexpr int kReduceBlocks = 4;
+template <class Inputs>
+constexpr int kMapBlocks = Inputs::kCount == 1 ? 4 : 3;
 
 // Long rows are split until the work fills the device this many times, so that its last wave is a small part.
 constexpr int kWaves = 4;
@@ -21,11 +24,15 @@ constexpr int kColumnBatch = P == 1 ? 8 : 4;
 
 // How many elements of a batch are decoded and worked on at once.
 template <class Inputs>
-constexpr int kReduceSlice = Inputs::kCount == 1 ? 32 : 16;
+constexpr int kReduceSlice = Inputs::kCount == 1 ? 32 : 8;
 constexpr int kMapSlice = 8;
 
+// A team of a reduction takes this many steps, where its row is long enough.
+constexpr int kTeamSteps = 16;
+
 // A map prepares its row once for this many batches.
-constexpr int kMapSteps = 4;
+template <class Inputs>
+constexpr int kMapSteps = Inputs::kCount == 1 ? 2 : 4;
 
 // The smallest team, up to a block, of at least `threads`.
 inline int log2_team_for(int64_t threads) {
@@ -48,23 +55,25 @@ struct RowPlan {
   unsigned blocks(const vc_layout& layout) const { return blocks_for(layout.lines * splits << log2_team); }
 };
 
-inline RowPlan plan_reduce_rows(const vc_layout& layout, int pack, int batch, int64_t capacity) {
+inline RowPlan plan_reduce_rows(const vc_layout& layout, int pack, int batch, int slice, int64_t capacity) {
   const int64_t packs = layout.length / pack, batches = most(1, ceil_div(packs, batch));
   int log2_team = log2_team_for(batches);
-  // A merge costs as much as a batch. While rows are plentiful, smaller teams take more steps between merges.
-  while (log2_team > 3 && batches < (4 << log2_team) && (layout.lines << log2_team) > 2 * kWaves * capacity) {
+  // Setting out and merging cost as much as two batches. While rows are plentiful, smaller teams take more steps
+  // in between. Under a warp they read shorter runs of memory, so that stops sooner.
+  const auto wanted_steps = [&] { return log2_team > 5 ? kTeamSteps : 4; };
+  while (log2_team > 3 && batches < (wanted_steps() << log2_team) && (layout.lines << log2_team) > 2 * capacity) {
     --log2_team;
   }
   const int64_t steps = ceil_div(batches, 1 << log2_team);
   // Splitting costs a second launch, which takes as long as several steps.
   const int64_t wanted = steps <= 8 ? 1 : most(1, kWaves * capacity / (layout.lines << log2_team));
-  const int64_t splits = most(wanted, ceil_div(steps, kMaxSteps));
+  const int64_t splits = most(wanted, ceil_div(steps * ceil_div(batch * pack, slice), kMaxSteps));
   return RowPlan(log2_team, packs, batch, ceil_div(steps, splits));
 }
 
-inline RowPlan plan_map_rows(const vc_layout& layout, int pack, int batch, int64_t capacity) {
+inline RowPlan plan_map_rows(const vc_layout& layout, int pack, int batch, int most_steps, int64_t capacity) {
   const int64_t packs = layout.length / pack, batches = most(1, ceil_div(packs, batch));
-  const int64_t wanted = least(kMapSteps, most(1, layout.lines * batches / (kWaves * capacity)));
+  const int64_t wanted = least(most_steps, most(1, layout.lines * batches / (kWaves * capacity)));
   const int log2_team = log2_team_for(most(least(batches, 8), ceil_div(batches, wanted)));
   const int64_t steps = ceil_div(batches, 1 << log2_team);
   return RowPlan(log2_team, packs, batch, ceil_div(steps, ceil_div(steps, wanted)));
@@ -77,6 +86,9 @@ inline int64_t plan_reduce_columns(const vc_layout& layout, int pack, int batch,
 }
 
 inline int64_t plan_map_columns(const vc_layout& layout) { return ceil_div(layout.length, 32); }
+
+// Past this many parts, counting off the blocks costs more than a second launch.
+constexpr int kMaxOwnParts = 8192;
 
 // Depends on the sizes alone, not on the device, so that every rank merges in the same order.
 inline int plan_merge(int64_t parts, int64_t rows) {

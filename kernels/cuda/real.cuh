@@ -10,6 +10,7 @@ using RowIndex = int64_t;
 
 VC_DEVICE Real splat(float x) { return x; }
 VC_DEVICE Real select(bool condition, Real yes, Real no) { return condition ? yes : no; }
+VC_DEVICE bool all(bool condition) { return condition; }
 VC_DEVICE Real abs(Real x) { return fabsf(x); }
 VC_DEVICE Real fma(Real a, Real b, Real c) { return fmaf(a, b, c); }
 VC_DEVICE Real log(Real x) { return logf(x); }

@@ -1,8 +1,7 @@
 // Traversals along rows. A team takes a whole short row, or one split of a long one.
 #pragma once
 
-#include "cuda/memory.cuh"
-#include "cuda/team.cuh"
+#include "cuda/merge.cuh"
 
 namespace vc {
 
@@ -69,12 +68,17 @@ struct RowWalk {
   }
 };
 
+// Merging a larger state takes more registers than the traversal has.
+template <class Pass>
+constexpr bool kMergesItself = kFields<typename Pass::State> <= 2;
+
+// With a `counter` of 0 or more, it does `merge` too.
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock, kMinBlocks)
+__global__ void __launch_bounds__(kBlock, kReduceBlocks)
     reduce_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
-                const RowPlan plan, const Sink sink) {
+                const RowPlan plan, const Sink sink, const Merge merge, const int counter) {
   using Inputs = typename Pass::Inputs;
-  const Team team(plan.log2_team);
+  const Team team(plan.log2_team, blockIdx.x);
   const RowWalk<Inputs, Inputs::kCount, P> walk(layout, plan, team);
   typename Pass::State state[1] = {pass.identity()};
   const auto row = pass.row(walk.exists() ? row_of(layout, walk.line) : 0);
@@ -92,20 +96,24 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks)
     });
   }
   team.merge(pass, state[0]);
-  if (!walk.exists() || team.member > 0) return;
-  if constexpr (kIsClassRow<typename Pass::Row>) {
-    if (walk.split == 0) pass.close(state[0], row, row.column < 0 ? 0.0f : walk.element(tensors, row.column));
+  if (walk.exists() && team.member == 0) {
+    if constexpr (kIsClassRow<typename Pass::Row>) {
+      if (walk.split == 0) pass.close(state[0], row, row.column < 0 ? 0.0f : walk.element(tensors, row.column));
+    }
+    emit(pass, sink, walk.split * layout.lines + walk.line, state);
   }
-  emit(pass, sink, walk.split * layout.lines + walk.line, state);
+  if constexpr (kMergesItself<Pass>) {
+    if (counter >= 0) merge_if_last(pass, merge, counter);
+  }
 }
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock, kMinBlocks)
+__global__ void __launch_bounds__(kBlock, kMapBlocks<typename Pass::Inputs>)
     map_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
              const RowPlan plan) {
   using Inputs = typename Pass::Inputs;
   using Outputs = typename Pass::Outputs;
-  const Team team(plan.log2_team);
+  const Team team(plan.log2_team, blockIdx.x);
   const RowWalk<Inputs, Inputs::kCount + Outputs::kCount, P> walk(layout, plan, team);
   if (!walk.exists()) return;
   const auto row = pass.row(row_of(layout, walk.line));

@@ -11,14 +11,14 @@ struct Team {
   int log2_size, size, member;
   int64_t task;
 
-  VC_DEVICE explicit Team(int log2)
+  VC_DEVICE Team(int log2, unsigned block)
       : log2_size(log2),
         size(1 << log2),
         member(threadIdx.x & (size - 1)),
-        task((int64_t{blockIdx.x} * kBlock + threadIdx.x) >> log2) {}
+        task((int64_t{block} * kBlock + threadIdx.x) >> log2) {}
 
-  // Merges the members' states, in a fixed order. Every thread of the block calls it, once. The first member
-  // holds the result.
+  // Merges the members' states, in a fixed order. Every thread of the block calls it, with a barrier between
+  // calls. The first member holds the result.
   template <class Pass, class State>
   VC_DEVICE void merge(const Pass& pass, State& state) const {
     merge_lanes(pass, state, min(size, 32));

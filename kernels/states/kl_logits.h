@@ -16,8 +16,24 @@ struct KlLogits : ClassLoss {
   VC_DEVICE Row row(RowIndex index) const { return masked_row(index); }
   VC_DEVICE State identity() const { return {MaxSum::empty(), MaxSum::empty(), Real{}, Real{}, Real{}}; }
 
+  // The full update takes more instructions than a card issues at its memory's rate. Most batches need only
+  // two thirds of them: they hold no logit far above the maxima so far, which can then stay as they are.
   template <int N>
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[2][N], Real) const {
+    constexpr float kHeadroom = 512;
+    const auto below_p = [&](int i) VC_LAMBDA { return x[0][i] - state.p.max; };
+    const auto below_q = [&](int i) VC_LAMBDA { return x[1][i] - state.q.max; };
+    Real p[N];
+    VC_EACH(i, N) p[i] = exp2(below_p(i) * rate);
+    const Real sum_p = sum_of<N>([&](int i) VC_LAMBDA { return p[i]; });
+    const Real sum_q = sum_of<N>([&](int i) VC_LAMBDA { return exp2(below_q(i) * rate); });
+    const Real moment = dot<N>(p, [&](int i) VC_LAMBDA { return larger(splat(-kLargest), below_p(i) - below_q(i)); });
+    if (!all((sum_p + sum_q < kHeadroom) & (abs(moment) < kInf))) return absorb_any(state, x);
+    state.p.sum += sum_p, state.q.sum += sum_q, state.moment += moment;
+  }
+
+  template <int N>
+  VC_DEVICE void absorb_any(State& state, const Real (&x)[2][N]) const {
     const Real next_p = state.p.max_with(x[0]), next_q = state.q.max_with(x[1]);
     const Real earlier = state.moment_below(next_p, next_q, rate);
     Real p[N], q[N];

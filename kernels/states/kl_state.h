@@ -6,7 +6,7 @@
 namespace vc {
 
 struct KlState {
-  MaxSum p, q;
+  MaxSum p, q;     // here `max` may stay a few units under the true maximum
   Real moment;     // the sum of p's weight * ((p's logit - its max) - (q's logit - its max))
   Real unmatched;  // positive if q is -inf where p is not masked: the weight there may have underflowed
   Real counts;

@@ -1,4 +1,5 @@
-// The sum of x * weight, and its terms. A term whose weight is 0 is 0, even if x is NaN.
+// The sum of x under softmax weights, and its terms. A term whose weight is 0 is 0, even if x is NaN.
+// Inputs: x, the logarithm of its weight, and the max and the sum of a MaxSum. Option: log2 of the base.
 #pragma once
 
 #include "states/sum.h"
@@ -7,14 +8,21 @@ namespace vc {
 
 template <class X>
 struct Weighted {
-  using Inputs = Types<X, uniform>;
+  using Inputs = Types<X, uniform, uniform, uniform>;
   struct Row {};
   static constexpr bool kColumns = true;
 
-  explicit Weighted(const vc_call&) {}
+  float rate;
+
+  explicit Weighted(const vc_call& call) : rate(call.options[0]) {}
 
   VC_DEVICE Row row(RowIndex) const { return {}; }
-  static VC_DEVICE Real term(Real x, Real weight) { return select(weight == 0.0f, splat(0.0f), x * weight); }
+
+  template <int N>
+  VC_DEVICE Real term(const Real (&x)[4][N], int i) const {
+    const Real weight = fast_divide(exp2((x[1][i] - x[2][i]) * rate), x[3][i]);
+    return select((weight == 0.0f) | (x[3][i] == 0.0f), splat(0.0f), x[0][i] * weight);
+  }
 };
 
 template <class X>
@@ -24,8 +32,8 @@ struct WeightedSum : Weighted<X>, Sum {
   VC_DEVICE float padding(int) const { return 0.0f; }
 
   template <int N>
-  VC_DEVICE void absorb(State& state, const typename Weighted<X>::Row&, const Real (&x)[2][N], Real) const {
-    state.sum += sum_of<N>([&](int i) VC_LAMBDA { return this->term(x[0][i], x[1][i]); });
+  VC_DEVICE void absorb(State& state, const typename Weighted<X>::Row&, const Real (&x)[4][N], Real) const {
+    state.sum += sum_of<N>([&](int i) VC_LAMBDA { return this->term(x, i); });
   }
 };
 
@@ -35,8 +43,8 @@ struct WeightedTerms : Weighted<X> {
   using Weighted<X>::Weighted;
 
   template <int N>
-  VC_DEVICE void apply(const typename Weighted<X>::Row&, const Real (&x)[2][N], Real (&y)[1][N]) const {
-    VC_EACH(i, N) y[0][i] = this->term(x[0][i], x[1][i]);
+  VC_DEVICE void apply(const typename Weighted<X>::Row&, const Real (&x)[4][N], Real (&y)[1][N]) const {
+    VC_EACH(i, N) y[0][i] = this->term(x, i);
   }
 };
 

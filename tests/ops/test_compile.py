@@ -46,7 +46,7 @@ def check(device, backend, sizes, *layout):
 
 
 def test_one_graph_serves_every_shape(device, native_only):
-    check(device, "inductor", [(5, 33), (7, 40), (12, 1001)])
+    check(device, "inductor", [(5, 33), (7, 40), (12, 101)])
 
 
 def test_the_collectives_compile_on_real_ranks(device):

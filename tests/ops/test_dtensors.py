@@ -46,11 +46,11 @@ def check(ours, theirs, wholes, mesh, placements):
         assert isinstance(result, DTensor)
         assert result.shape == wanted.shape
         torch.testing.assert_close(result.full_tensor(), wanted.float())
-    sum(result.full_tensor().sin().sum() for result in results).backward()
+    gradients = torch.autograd.grad(sum(result.full_tensor().sin().sum() for result in results), inputs)
     sum(wanted.sin().sum() for wanted in expected).backward()
-    for x, leaf in zip(inputs, leaves, strict=True):
-        assert x.grad.placements == x.placements
-        torch.testing.assert_close(x.grad.full_tensor(), leaf.grad.float())
+    for gradient, leaf in zip(gradients, leaves, strict=True):
+        assert gradient.placements == placements
+        torch.testing.assert_close(gradient.full_tensor(), leaf.grad.float())
 
 
 @on_ranks(3, 4)

@@ -149,6 +149,21 @@ def test_kernels_run_on_the_current_stream_and_never_wait(native_only, operation
 
 
 @pytest.mark.gpu
+def test_streams_that_run_at_once_do_not_share_a_merge(native_only):
+    inputs = Draw(0, "cuda").normal(4, 2, 64, 8192).softmax(-1)
+    expected = [vc.kl_div(*pair) for pair in inputs]
+    streams, results = [torch.cuda.Stream() for _ in inputs], []
+    torch.cuda.synchronize()
+    for repeat in range(100):
+        for stream, pair in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(0 if repeat else 50_000_000)  # lets the work pile up
+                results.append(vc.kl_div(*pair))
+    torch.cuda.synchronize()
+    assert_same_bits(torch.stack(results), torch.stack(expected * 100))
+
+
+@pytest.mark.gpu
 def test_sharded_losses_never_wait(native_only):
     def on_rank():
         batch, vocab = meshes()[1]

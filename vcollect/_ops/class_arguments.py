@@ -34,13 +34,13 @@ def run(
     reduction: str,
     denominator: Denominator,
     sharding: Sharding | None,
-) -> torch.Tensor:
-    """The operation `name`. `loss` checks its own options, and `logits` go by their arguments' names."""
+) -> tuple[torch.Tensor, ...]:
+    """The results of `name`. `loss` checks its own options, and `logits` go by their arguments' names."""
     tensors = list(logits.values())
     if any(dtensors.is_dtensor(x) for x in tensors):
         split = dtensors.Split(logits, sharding, reduction)
         local = split.local_rows("target" if len(tensors) == 1 else "mask", selector)
-        result = run(
+        results = run(
             name,
             loss,
             dict(zip(logits, split.locals, strict=True)),
@@ -49,7 +49,7 @@ def run(
             dtensors.whole(denominator),
             split.sharding,
         )
-        return split.per_row(result) if reduction == "none" else split.reduced(result)
+        return tuple(split.per_row(x) if reduction == "none" else split.reduced(x) for x in results)
 
     mesh = mesh_of(sharding)
 

@@ -60,8 +60,8 @@ def compute(
     logits: Sequence[torch.Tensor],
     selector: torch.Tensor | None,
     denominator: torch.Tensor | None,
-) -> torch.Tensor:
-    """The loss of this rank's logits, with autograd. `selector` holds the labels or the mask."""
+) -> tuple[torch.Tensor, ...]:
+    """The results for this rank's logits, with autograd. `selector` holds the labels or the mask."""
     first, second = logits[0], logits[1] if len(logits) > 1 else None
     if is_recorded(first, second):
         return _ClassLoss.apply(first, second, selector, denominator, call)
@@ -122,9 +122,9 @@ def gradients(
     upstream: torch.Tensor,
     wanted: Sequence[bool],
 ) -> Sequence[torch.Tensor | None]:
-    """The `wanted` gradients of the logits. `upstream` is a scalar, [*rows] or [values, *rows]."""
+    """The `wanted` gradients of the logits. `upstream` is a scalar, [*rows] or [*rows, values]."""
     if upstream.ndim == logits[0].ndim:
-        upstream, stride = upstream.movedim(0, -1).contiguous(), len(upstream)
+        stride = upstream.shape[-1]
     elif upstream.ndim == 0:
         stride = 0
     else:
@@ -194,15 +194,16 @@ def _forward(
     logits: Sequence[torch.Tensor],
     selector: torch.Tensor | None,
     denominator: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
+) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None, list[torch.Tensor]]:
     values, states, tiling = rows(call, logits, selector)
     if call.reduction == "none":
-        # A copy, since autograd forbids changing in place a view that a Function returns.
-        result, divisor = (values[0] if len(values) == 2 else values[:-1]).clone(), None
+        # Detached, since autograd forbids changing in place a view that a Function returns.
+        results, divisor = tuple(values[i].detach() for i in range(len(values) - 1)), None
     else:
-        result, divisor = total(call, values, denominator)
+        loss, divisor = total(call, values, denominator)
+        results = (loss,)
     raise_faults(call, values, tiling, selector, denominator, divisor)
-    return result, divisor, states
+    return results, divisor, states
 
 
 class _ClassLoss(torch.autograd.Function):
@@ -214,20 +215,21 @@ class _ClassLoss(torch.autograd.Function):
         selector: torch.Tensor | None,
         denominator: torch.Tensor | None,
         call: Call,
-    ) -> torch.Tensor:
-        result, divisor, states = _forward(
+    ) -> tuple[torch.Tensor, ...]:
+        results, divisor, states = _forward(
             call, [first] if second is None else [first, second], selector, denominator
         )
         ctx.save_for_backward(first, second, selector, divisor, *states)
         ctx.call = call
         ctx.checked = checks.mesh_to_check(call.vocab, None if divisor is None else call.batch)
-        return result
+        return results
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, saved: Sequence[Any], *upstreams: torch.Tensor) -> tuple[Any, ...]:
         first, second, selector, divisor, *states = saved
-        checks.same_upstream(ctx.call.loss.name, ctx.checked, upstream)
+        checks.same_upstream(ctx.call.loss.name, ctx.checked, *upstreams)
+        upstream = upstreams[0] if len(upstreams) == 1 else torch.stack(upstreams, -1)
         if divisor is not None:
             upstream = reduced_upstream(ctx.call, upstream, divisor)
         logits = [first] if second is None else [first, second]

@@ -52,7 +52,7 @@ def cross_entropy(
         reduction,
         denominator,
         sharding,
-    )
+    )[0]
 
 
 def cross_entropy_loss(ignore_index: int, label_smoothing: float) -> Loss:
@@ -67,7 +67,7 @@ def cross_entropy_unbounded(
 ) -> torch.Tensor:
     """The loss of each row, with a smoothing that may exceed 1, as other conventions for it can."""
     loss = cross_entropy_loss(-100, 0)._replace(option=arguments.constant(label_smoothing))
-    return run("cross_entropy", lambda: loss, {"logits": logits}, target, "none", None, sharding)
+    return run("cross_entropy", lambda: loss, {"logits": logits}, target, "none", None, sharding)[0]
 
 
 def token_stats(
@@ -94,5 +94,4 @@ def token_stats(
         ignored = arguments.integer("ignore_index", ignore_index)
         return Loss("token_stats", ("token_stats",), arguments.temperature(temperature), ignore_index=ignored)
 
-    values = run("token_stats", loss, {"logits": logits}, target, "none", None, sharding)
-    return TokenStats(values[0], values[1], values[2])
+    return TokenStats(*run("token_stats", loss, {"logits": logits}, target, "none", None, sharding))

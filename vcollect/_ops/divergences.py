@@ -47,7 +47,7 @@ def kl_div_with_logits(
         reduction,
         denominator,
         sharding,
-    )
+    )[0]
 
 
 def jsd_with_logits(
@@ -69,7 +69,7 @@ def jsd_with_logits(
     logits = {"student": student, "teacher": teacher}
     return run(
         "jsd_with_logits", lambda: jsd_loss(temperature, beta), logits, mask, reduction, denominator, sharding
-    )
+    )[0]
 
 
 def kl_loss(temperature: float, reverse: bool) -> Loss:

@@ -116,10 +116,7 @@ class Split:
         return _wrap(local, self._first, self._dims, local.shape if whole else self._first.shape)
 
     def per_row(self, local: torch.Tensor) -> torch.Tensor:
-        """A result [*rows], or several as [values, *rows]."""
-        extra = local.ndim - (self._first.ndim - 1)
-        dims = [None if dim is None else dim + extra for dim in self._row_dims]
-        return _wrap(local, self._first, dims, (*local.shape[:extra], *self._first.shape[:-1]))
+        return _wrap(local, self._first, self._row_dims, self._first.shape[:-1])
 
 
 def _check_alike(inputs: dict[str, Any]) -> None:

@@ -71,8 +71,10 @@ class _LogSoftmax(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: Sequence[torch.Tensor], upstream: torch.Tensor) -> tuple[Any, ...]:
         x, state = saved
-        ones = state.new_ones(()).expand(x.shape)
-        total, _ = backend.reduce("weighted_sum", (upstream, ones), ctx.dims, dtype=state.dtype)
+        ones = state.new_ones(()).expand(x.shape)  # as a weight's logarithm, maximum and sum, they give 1
+        total, _ = backend.reduce(
+            "weighted_sum", (upstream, ones, ones, ones), ctx.dims, options=(1,), dtype=state.dtype
+        )
         if ctx.group is not None:
             total = collectives.total(total.double(), ctx.group).to(state.dtype)
         (gradient,) = backend.map(

@@ -104,32 +104,22 @@ def _facts(values: torch.Tensor, lse: torch.Tensor, dims: tuple[int, ...], base:
     ]
 
 
-def _softmax(lse: torch.Tensor, state: torch.Tensor, dims: tuple[int, ...], rate: float) -> torch.Tensor:
-    """Each state's weight, which is the gradient of logsumexp."""
-    row_data = (state, state.new_ones(1))
-    return backend.map(
-        "logsumexp", "gradient", (lse,), (lse.dtype,), dims, row_data=row_data, options=(rate, 0)
-    )[0]
-
-
-def _mean(
-    values: torch.Tensor,
-    weights: torch.Tensor,
-    dims: tuple[int, ...],
-    dtype: torch.dtype | None,
-    keep_wide: bool,
-) -> tuple[Any, Any]:
-    """The weighted sum in `dtype`, and if asked for, before its rounding."""
-    inputs = (values, weights[..., None].expand(values.shape))
-    mean, state = backend.reduce("weighted_sum", inputs, dims, dtype=dtype, keep_state=keep_wide)
-    return mean, state[..., 0] if keep_wide else None
+def _weighted(
+    values: torch.Tensor, lse: torch.Tensor, state: torch.Tensor, dims: tuple[int, ...]
+) -> tuple[torch.Tensor, ...]:
+    """The inputs of the kernel weighted_sum, where `state` is that of lse over `dims`."""
+    top, total = (state.unsqueeze(dims[0]) if dims else state)[..., None].unbind(-2)
+    return torch.broadcast_tensors(values, lse[..., None], top, total)
 
 
 def _merge_packed(packed: torch.Tensor, rate: float) -> torch.Tensor:
     """Merges along dimension 0 states whose last dimension holds the values, the maximum and the sum."""
+    values, tops, sums = packed[..., :-2], packed[..., -2:-1], packed[..., -1:]
     _, state = backend.merge("logsumexp", packed[..., -2:], (packed,), options=(rate,))
-    weights = _softmax(packed[..., -2], state, (0,), rate) * packed[..., -1]
-    return torch.cat([_mean(packed[..., :-2], weights, (0,), packed.dtype, False)[0], state], -1)
+    shares = torch.where(sums == 0, 0.0, state[..., 1:] / sums)
+    inputs = torch.broadcast_tensors(values, tops, state[..., :1], shares)
+    mean, _ = backend.reduce("weighted_sum", inputs, (0,), options=(rate,), dtype=packed.dtype)
+    return torch.cat([mean, state], -1)
 
 
 def _forward(
@@ -140,11 +130,13 @@ def _forward(
     total, state = backend.reduce(
         "logsumexp", (lse,), dims, options=(rate,), dtype=lse.dtype, keep_state=True
     )
-    weights = _softmax(lse, state, dims, rate)
+    inputs, dtype = _weighted(values, lse, state, dims), values.dtype if group is None else lse.dtype
+    merged, wide = backend.reduce(
+        "weighted_sum", inputs, dims, options=(rate,), dtype=dtype, keep_state=keep_wide and group is None
+    )
     if group is None:
-        merged, wide = _mean(values, weights, dims, values.dtype, keep_wide)
-        return merged, total, wide, state
-    packed = torch.cat([_mean(values, weights, dims, lse.dtype, False)[0], state], -1)
+        return merged, total, wide[..., 0] if keep_wide else merged, state
+    packed = torch.cat([merged, state], -1)
     if is_large(packed, group):
         packed = merge_scattered(packed, group, lambda parts: _merge_packed(parts, rate))
     else:
@@ -172,15 +164,25 @@ class _MergeStates(torch.autograd.Function):
         values, lse, wide, state = saved
         dims, rate, _ = ctx.call
         checks.same_upstream("all_merge_states", ctx.checked, of_merged, of_total)
-        weights = _softmax(lse, state, dims, rate)
         for dim in dims:
             of_merged, of_total, wide = of_merged.unsqueeze(dim), of_total.unsqueeze(dim), wide.unsqueeze(dim)
         of_merged, of_values, of_lse = of_merged.expand(values.shape), None, None
         if ctx.needs_input_grad[0]:
-            inputs = (of_merged, weights[..., None].expand(values.shape))
-            (of_values,) = backend.map("weighted_sum", "terms", inputs, (values.dtype,), dims)
+            inputs = _weighted(of_merged, lse, state, dims)
+            (of_values,) = backend.map(
+                "weighted_sum", "terms", inputs, (values.dtype,), dims, options=(rate,)
+            )
         if ctx.needs_input_grad[1]:
             operands = (values, of_merged, wide.expand(values.shape))
             pull, _ = backend.reduce("centred_dot", operands, (values.ndim - 1,), dtype=lse.dtype)
+            (weights,) = backend.map(
+                "logsumexp",
+                "gradient",
+                (lse,),
+                (lse.dtype,),
+                dims,
+                row_data=(state, state.new_ones(1)),
+                options=(rate, 0),
+            )
             of_lse = torch.where(weights == 0, 0.0, weights * (pull * (rate * math.log(2)) + of_total))
         return of_values, of_lse, None

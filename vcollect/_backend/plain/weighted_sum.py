@@ -1,8 +1,10 @@
 """The twin of kernels/states/weighted_sum.h."""
 
+import torch
+
 from vcollect._backend.kernels import Options, Tensors
 
-from .max_sum import weigh
+from .max_sum import weigh, weights
 from .sum import finish, merge
 
 __all__ = ["finish", "local_state", "merge", "terms"]
@@ -13,4 +15,5 @@ def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors
 
 
 def terms(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    return [weigh(inputs[1], inputs[0])]
+    x, log_weight, top, total = inputs
+    return [weigh(torch.where(total == 0, 0.0, weights(log_weight, top, options[0]) / total), x)]
