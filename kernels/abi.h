@@ -14,7 +14,7 @@
 
 #include <stdint.h>
 
-enum { VC_MAX_DIMS = 8, VC_MAX_TENSORS = 5, VC_MAX_ROW_DATA = 4, VC_MAX_OPTIONS = 6 };
+enum { VC_MAX_DIMS = 8, VC_MAX_TENSORS = 5, VC_MAX_ROW_DATA = 5, VC_MAX_OPTIONS = 7 };
 enum { VC_F32 = 0, VC_BF16 = 1, VC_F16 = 2 };
 
 // How one tensor lies in memory, in elements.

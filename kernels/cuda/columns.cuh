@@ -44,7 +44,7 @@ struct ColumnWalk {
 };
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 4)
     reduce_columns(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                    const int64_t splits, const Sink sink) {
   using Inputs = typename Pass::Inputs;

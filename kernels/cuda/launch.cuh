@@ -142,9 +142,13 @@ int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
     }
     const RowPlan plan = plan_reduce_rows(layout, P, kRowBatch<Inputs, P>, kReduceSlice<Inputs>, launch.capacity());
     return in_parts(plan.splits, [&](const Sink& sink, const Merge& job) {
-      const bool fits = kMergesItself<Pass> && job.parts > 1 && job.blocks() == 1 && job.parts <= kMaxOwnParts;
-      const int counter = fits ? launch.counter() : -1;
-      launch(reduce_rows<Pass, P>, plan.blocks(layout), pass, layout, tensors_of(call), plan, sink, job, counter);
+      auto* kernel = reduce_rows<Pass, P, false>;
+      int counter = -1;
+      if constexpr (P > 1 && !kIsClassRow<typename Pass::Row>) {
+        if (job.parts > 1 && job.parts <= kMaxOwnParts && job.blocks() == 1) counter = launch.counter();
+        if (counter >= 0) kernel = reduce_rows<Pass, P, true>;
+      }
+      launch(kernel, plan.blocks(layout), pass, layout, tensors_of(call), plan, sink, job, counter);
       return counter >= 0;
     });
   });

@@ -157,6 +157,16 @@ struct Batch {
     return loaded;
   }
 
+  // Asks the L2 cache for the batch after this one, which costs no registers.
+  template <class Inputs>
+  VC_DEVICE void prefetch_next(const Tensors& tensors) const {
+    Inputs::each([&](auto slot) {
+      constexpr int t = decltype(slot)::kIndex;
+      const auto* from = static_cast<const typename decltype(slot)::Type*>(tensors.data[t]) + offset[t];
+      VC_EACH(u, U) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + (U + u) * stride[t]));
+    });
+  }
+
   // Writes the packs from `first` on, as many as y holds.
   template <class Outputs, int Size>
   VC_DEVICE void store(const Tensors& tensors, int first, const float (&y)[Outputs::kCount][Size]) const {

@@ -9,7 +9,8 @@ constexpr int kLog2Block = 8, kBlock = 1 << kLog2Block;
 
 // Resident blocks, which caps a thread at 64 registers: with fewer threads, too few loads are in flight. A map
 // of several inputs gets 80, since it would spill.
-constexpr int kReduceBlocks = 4;
+template <class Inputs>
+constexpr int kReduceBlocks = Inputs::kCount == 1 && Inputs::bytes(0) == 4 ? 5 : 4;
 template <class Inputs>
 constexpr int kMapBlocks = Inputs::kCount == 1 ? 4 : 3;
 
@@ -28,11 +29,14 @@ constexpr int kReduceSlice = Inputs::kCount == 1 ? 32 : 8;
 constexpr int kMapSlice = 8;
 
 // A team of a reduction takes this many steps, where its row is long enough.
-constexpr int kTeamSteps = 16;
+constexpr int kTeamSteps = 8;
 
 // A map prepares its row once for this many batches.
 template <class Inputs>
 constexpr int kMapSteps = Inputs::kCount == 1 ? 2 : 4;
+
+template <class Inputs, int P>
+constexpr bool kPrefetch = P > 1 && Inputs::kCount > 1;
 
 // The smallest team, up to a block, of at least `threads`.
 inline int log2_team_for(int64_t threads) {
@@ -87,8 +91,8 @@ inline int64_t plan_reduce_columns(const vc_layout& layout, int pack, int batch,
 
 inline int64_t plan_map_columns(const vc_layout& layout) { return ceil_div(layout.length, 32); }
 
-// Past this many parts, counting off the blocks costs more than a second launch.
-constexpr int kMaxOwnParts = 8192;
+// With more parts than this, the call is long enough not to notice a second launch.
+constexpr int kMaxOwnParts = 1024;
 
 // Depends on the sizes alone, not on the device, so that every rank merges in the same order.
 inline int plan_merge(int64_t parts, int64_t rows) {

@@ -61,6 +61,7 @@ struct RowWalk {
 #pragma unroll 1
     for (int left = packs - team.member; left > 0; left -= U * team.size) {
       batch.packs = (left + team.size - 1) >> team.log2_size;
+      if (kPrefetch<Inputs, P> && batch.packs >= 2 * U) batch.template prefetch_next<Inputs>(tensors);
       visit(batch);
       batch.column += U * batch.column_stride;
       VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
@@ -68,13 +69,9 @@ struct RowWalk {
   }
 };
 
-// Merging a larger state takes more registers than the traversal has.
-template <class Pass>
-constexpr bool kMergesItself = kFields<typename Pass::State> <= 2;
-
-// With a `counter` of 0 or more, it does `merge` too.
-template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock, kReduceBlocks)
+// With `Merges`, it does `merge` too.
+template <class Pass, int P, bool Merges>
+__global__ void __launch_bounds__(kBlock, kReduceBlocks<typename Pass::Inputs>)
     reduce_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                 const RowPlan plan, const Sink sink, const Merge merge, const int counter) {
   using Inputs = typename Pass::Inputs;
@@ -102,9 +99,7 @@ __global__ void __launch_bounds__(kBlock, kReduceBlocks)
     }
     emit(pass, sink, walk.split * layout.lines + walk.line, state);
   }
-  if constexpr (kMergesItself<Pass>) {
-    if (counter >= 0) merge_if_last(pass, merge, counter);
-  }
+  if constexpr (Merges) merge_if_last(pass, merge, counter);
 }
 
 template <class Pass, int P>

@@ -51,7 +51,7 @@ struct CrossEntropy : ClassLoss {
   VC_DEVICE void finish(const State& state, Real (&value)[2]) const {
     Real expected = state.label.logit - state.softmax.max;
     if (smoothing != 0) expected = (1 - smoothing) * expected + smoothing * (state.total / state.columns);
-    value[1] = state.label.counted();
+    value[1] = counted(state.label.valid_counts());
     value[0] = if_counted(value[1], log(state.softmax.normaliser()) - expected);
   }
 };
@@ -69,7 +69,7 @@ struct CrossEntropyGradient : ClassLoss {
 
   VC_DEVICE Row row(RowIndex index) const {
     const auto state = fetch_state<CrossEntropyState>(states[0], index);
-    const Real g = scale(index, state.label.counted());
+    const Real g = scale(index, counted(state.label.valid_counts()));
     Row row{labelled_row(index), state.softmax.max, g / state.softmax.normaliser(), Real{}};
     row.bonus = g * (smoothing - 1);
     if (smoothing != 0) row.offset = g * -smoothing / state.columns;

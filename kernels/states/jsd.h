@@ -28,7 +28,7 @@ struct JsdPointwise : ClassLoss {
 
   VC_DEVICE Row row(RowIndex index) const {
     const auto state = fetch_state<KlState>(states[0], index);
-    return {{{masked_row(index).skipped}, state.counts},
+    return {{{masked_row(index).skipped}, counted(state.counts)},
             {state.p.max, state.q.max},
             {log(state.p.normaliser()) * -kLog2e, log(state.q.normaliser()) * -kLog2e}};
   }

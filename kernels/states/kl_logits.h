@@ -29,7 +29,7 @@ struct KlLogits : ClassLoss {
     const Real sum_q = sum_of<N>([&](int i) VC_LAMBDA { return exp2(below_q(i) * rate); });
     const Real moment = dot<N>(p, [&](int i) VC_LAMBDA { return larger(splat(-kLargest), below_p(i) - below_q(i)); });
     if (!all((sum_p + sum_q < kHeadroom) & (abs(moment) < kInf))) return absorb_any(state, x);
-    state.p.sum += sum_p, state.q.sum += sum_q, state.moment += moment;
+    state.p.sum += sum_p, state.q.sum += sum_q, state.moment = fma(moment, splat(kMomentScale), state.moment);
   }
 
   template <int N>
@@ -41,7 +41,7 @@ struct KlLogits : ClassLoss {
     state.p.add(next_p, p, rate);
     state.q.add(next_q, q, rate);
     const auto gap = [&](int i) VC_LAMBDA {
-      return select(p[i] == 0.0f, splat(0.0f), (x[0][i] - next_p) - (x[1][i] - next_q));
+      return select(p[i] == 0.0f, splat(0.0f), ((x[0][i] - next_p) - (x[1][i] - next_q)) * kMomentScale);
     };
     state.moment = earlier + dot<N>(p, gap);
     auto unmatched = state.unmatched > 0.0f;

@@ -48,7 +48,7 @@ struct TokenStats : ClassLoss {
 
   VC_DEVICE void finish(const State& state, Real (&value)[4]) const {
     const Real sum = state.softmax.normaliser(), log_sum = log(sum), max = state.softmax.max;
-    value[3] = state.label.counted();
+    value[3] = counted(state.label.valid_counts());
     value[0] = if_counted(value[3], (state.label.logit - max) * inverse_temperature - log_sum);
     value[1] = if_counted(value[3], log_sum - kLn2 * (state.moment / sum));
     value[2] = if_counted(value[3], fma(max, splat(inverse_temperature), log(state.softmax.sum)));
@@ -66,9 +66,9 @@ struct TokenStatsGradient : ClassLoss {
 
   VC_DEVICE Row row(RowIndex index) const {
     const auto state = fetch_state<TokenState>(states[0], index);
-    const Real counted = state.label.counted(), inverse_sum = 1.0f / state.softmax.normaliser();
-    const Real of_logprob = scale(index, counted, 0), slope = scale(index, counted, 1) * -kLn2 * inverse_sum;
-    const Real offset = (scale(index, counted, 2) - of_logprob - slope * state.moment) * inverse_sum;
+    const Real valid = counted(state.label.valid_counts()), inverse_sum = 1.0f / state.softmax.normaliser();
+    const Real of_logprob = scale(index, valid, 0), slope = scale(index, valid, 1) * -kLn2 * inverse_sum;
+    const Real offset = (scale(index, valid, 2) - of_logprob - slope * state.moment) * inverse_sum;
     Row row{labelled_row(index), state.softmax.max, slope, offset};
     row.bonus = of_logprob;
     return row;

@@ -188,3 +188,22 @@ def test_checked_raises_on_every_rank_for_one_ranks_mistake(device):
         with vc.checked(), pytest.raises(ValueError, match="disagree on the upstream gradient"):
             (vc.cross_entropy(x.clone().requires_grad_(), y, sharding=s) * (1 + odd)).backward()
     assert_still_usable(device)
+
+
+@on_ranks(3)
+def test_default_starts_that_tile_out_of_order_are_detected(device):
+    x = torch.arange(6.0, device=device)[None].split([2, 3, 1], -1)[dist.get_rank()]
+    label, sharding = torch.tensor([2], device=device), vc.Sharding(vocab=dist.group.WORLD)
+    assert_fault(lambda x: vc.cross_entropy(x, label, sharding=sharding), x, "the shards do not tile")
+
+
+@on_ranks(2)
+def test_ranks_that_disagree_on_whether_a_row_counts_get_no_number(device):
+    x, sharding = X.to(device), vc.Sharding(vocab=dist.group.WORLD)
+    counts = torch.tensor([True, dist.get_rank() == 0, True], device=device)
+    for loss in (
+        lambda x: vc.kl_div_with_logits(x, x.detach() * 2, mask=counts, sharding=sharding),
+        lambda x: vc.jsd_with_logits(x, x.detach() * 2, mask=counts, sharding=sharding),
+        lambda x: vc.cross_entropy(x, torch.where(counts, 1, -100), sharding=sharding),
+    ):
+        assert_fault(loss, x, "disagree|differs between the ranks")

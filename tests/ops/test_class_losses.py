@@ -295,6 +295,12 @@ def test_a_student_of_minus_infinity_under_an_unmasked_teacher_gives_infinity(de
     assert vc.kl_div_with_logits(teacher, student, reverse=True, **options).tolist() == [INF, INF, INF, 0, 0]
 
 
+def test_masking_q_by_the_lowest_float_does_not_overflow(device, backend):
+    student, teacher = torch.zeros(2, 1, 4000, device=device)
+    teacher[0, :1000] = torch.finfo(torch.float32).min
+    check(Draw(0, device), Case("kl", [student, teacher], None, {"reverse": True}))
+
+
 @on_ranks(1, 2)
 def test_a_row_with_no_softmax_gives_nan_and_spoils_no_other(device):
     world = dist.group.WORLD

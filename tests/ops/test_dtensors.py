@@ -148,3 +148,16 @@ def test_an_unsupported_layout_is_named(device):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@on_ranks(4)
+def test_checked_raises_one_ranks_mistake_on_the_whole_mesh(device):
+    whole, odd = torch.zeros(4, 8, device=device), dist.get_rank() == 3
+    x = spread(whole, world_mesh(device), [Shard(0), Shard(1)])
+    for call in (
+        lambda: vc.kl_div_with_logits(x, x, mask=whole[odd + 0 :, 0]),
+        lambda: vc.kl_div_with_logits(x, whole if odd else x),
+        lambda: vc.log_softmax(x, 5 if odd else 1),
+    ):
+        with vc.checked(), pytest.raises((TypeError, ValueError, IndexError), match="rank 3: "):
+            call()

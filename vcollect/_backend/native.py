@@ -10,8 +10,8 @@ import torch
 from vcollect._backend import layout, selection, torch_private
 from vcollect._backend.kernels import KERNELS, NATIVE_DTYPES
 
-_MAX_ROW_DATA = 4
-_MAX_OPTIONS = 6
+_MAX_ROW_DATA = 5
+_MAX_OPTIONS = 7
 _TYPE_CODES = {dtype: code for code, dtype in enumerate(NATIVE_DTYPES)}
 
 Operand = tuple[torch.dtype, tuple[int, ...]]

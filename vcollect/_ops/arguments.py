@@ -36,6 +36,13 @@ def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Te
         )
 
 
+def vectors_of(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    """`value` has one vector for each element of `other`."""
+    if value.ndim == 0 or value.shape[:-1] != other.shape:
+        shapes = f"{name} has shape {tuple(value.shape)} and {other_name} {tuple(other.shape)}"
+        raise ValueError(f"{shapes}; expected [..., D] and [...]")
+
+
 def flag(name: str, value: object) -> None:
     if value is not True and value is not False:
         raise TypeError(f"{name} is {value!r}; expected True or False")

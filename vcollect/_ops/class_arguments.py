@@ -38,18 +38,19 @@ def run(
     """The results of `name`. `loss` checks its own options, and `logits` go by their arguments' names."""
     tensors = list(logits.values())
     if any(dtensors.is_dtensor(x) for x in tensors):
-        split = dtensors.Split(logits, sharding, reduction)
-        local = split.local_rows("target" if len(tensors) == 1 else "mask", selector)
+        split = dtensors.Split(
+            logits, sharding, reduction, rows=("target" if len(tensors) == 1 else "mask", selector)
+        )
         results = run(
             name,
             loss,
             dict(zip(logits, split.locals, strict=True)),
-            local,
+            split.rows,
             reduction,
             dtensors.whole(denominator),
             split.sharding,
         )
-        return tuple(split.per_row(x) if reduction == "none" else split.reduced(x) for x in results)
+        return tuple(split.per_row(x) if reduction == "none" else split.replicated(x) for x in results)
 
     mesh = mesh_of(sharding)
 
@@ -105,7 +106,7 @@ def check(
     elif selector is not None:
         selector = _mask(selector, shape, like)
     call = Call(loss, reduction, dtype, columns, vocab, batch, gradient_scale(sharding, batch))
-    return Checked(call, selector, _denominator(denominator, reduction, like))
+    return Checked(call, selector, _denominator(denominator, reduction, like, dtype))
 
 
 def facts(
@@ -158,7 +159,9 @@ def _mask(mask: torch.Tensor, shape: torch.Size, like: torch.Tensor) -> torch.Te
     return ((mask != 0).to(torch.uint8) * 2 - (mask == 1).to(torch.uint8)).contiguous()
 
 
-def _denominator(value: Denominator, reduction: str, like: torch.Tensor) -> torch.Tensor | None:
+def _denominator(
+    value: Denominator, reduction: str, like: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor | None:
     if value is None:
         return None
     if reduction != "mean":
@@ -171,7 +174,7 @@ def _denominator(value: Denominator, reduction: str, like: torch.Tensor) -> torc
             )
         if value.device == like.device or value.device.type != "cpu":
             arguments.same_device("denominator", value, "the logits", like)
-            return value.reshape(()).double()
+            return value.reshape(()).to(dtype)
         value = value.item()
     number = arguments.number("denominator", value, "a positive number", lambda x: 0 <= x < torch.inf)
-    return like.new_full((), number, dtype=torch.float64)
+    return like.new_full((), number, dtype=dtype)

@@ -43,8 +43,16 @@ class Call(NamedTuple):
     gradient_scale: int
 
     def options(self, upstream_stride: int = 0) -> tuple[float, ...]:
-        loss, (start, width, _) = self.loss, self.columns
-        return loss.temperature, loss.option, upstream_stride, start, width, loss.ignore_index or 0
+        loss, columns, ranks = self.loss, self.columns, 1 if self.vocab is None else self.vocab.size()
+        return (
+            loss.temperature,
+            loss.option,
+            upstream_stride,
+            columns.start,
+            columns.width,
+            loss.ignore_index or 0,
+            ranks,
+        )
 
 
 class Rows(NamedTuple):
@@ -81,7 +89,7 @@ def rows(call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | No
             kernel,
             inputs,
             (inputs[0].ndim - 1,),
-            row_data=(selector, None, *states),
+            row_data=(selector, None, None, *states),
             options=options,
             dtype=dtype if call.vocab is None else None,
             keep_state=True,
@@ -99,10 +107,10 @@ def rows(call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | No
 def total(
     call: Call, values: torch.Tensor, denominator: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The reduced loss, and what it was divided by, which is NaN after a fault on any rank."""
-    sums = values.flatten(1).sum(1, dtype=torch.float64) if values.ndim > 1 else values.double()
+    """The reduced loss, and what divides its gradient, which is NaN after a fault on any rank."""
+    sums = values.sum(tuple(range(1, values.ndim))) if values.ndim > 1 else values
     if call.batch is not None:
-        sums = collectives.total(sums, call.batch)
+        sums = collectives.total(sums.double(), call.batch).to(call.dtype)
     loss, count = sums.unbind()
     if call.reduction == "sum":
         divisor = count.clamp(1, 1)
@@ -111,7 +119,7 @@ def total(
     else:
         usable = (denominator > 0) & (denominator < torch.inf)
         divisor = torch.where(count > 0, torch.where(usable, denominator, torch.nan), count + 1)
-    return (loss / divisor).to(call.dtype), divisor
+    return loss / divisor, divisor if call.gradient_scale == 1 else divisor / call.gradient_scale
 
 
 def gradients(
@@ -120,6 +128,7 @@ def gradients(
     selector: torch.Tensor | None,
     states: Sequence[torch.Tensor],
     upstream: torch.Tensor,
+    divisor: torch.Tensor | None,
     wanted: Sequence[bool],
 ) -> Sequence[torch.Tensor | None]:
     """The `wanted` gradients of the logits. `upstream` is a scalar, [*rows] or [*rows, values]."""
@@ -137,17 +146,11 @@ def gradients(
         inputs,
         _in_kernel_order(call.loss, dtypes),
         (inputs[0].ndim - 1,),
-        row_data=(selector, upstream, *states),
+        row_data=(selector, upstream, divisor, *states),
         options=call.options(stride),
         width=width if any(x.shape[-1] != width for x in inputs) else None,
     )
     return _in_kernel_order(call.loss, results)
-
-
-def reduced_upstream(call: Call, upstream: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
-    """What a reduced loss's upstream gradient comes to for each row."""
-    scaled = upstream / divisor
-    return (scaled if call.gradient_scale == 1 else scaled * call.gradient_scale).to(call.dtype)
 
 
 def raise_faults(
@@ -165,13 +168,7 @@ def raise_faults(
     faulty, message = values[-1].isnan(), tiling() if tiling else None
     if message is None and selector is not None and faulty.any():
         row = tuple(faulty.nonzero()[0].tolist())
-        if call.loss.ignore_index is None:
-            message = f"mask is neither 0 nor 1 in row {list(row)}"
-        else:
-            message = (
-                f"target is {selector[row].item()} in row {list(row)}, which is out of range; expected a "
-                f"class, or the ignore_index {call.loss.ignore_index}"
-            )
+        message = _row_error(call, row, int(selector[row]))
     failed = divisor is not None and bool(divisor.isnan())
     if message is None and failed and denominator is not None and not 0 < denominator < torch.inf:
         message = f"denominator is {denominator.item()} while rows count; expected a positive number"
@@ -183,6 +180,19 @@ def raise_faults(
         raise ValueError(
             message or "another rank has a bad label, mask or shard; vcollect.checked() names it"
         )
+
+
+def _row_error(call: Call, row: tuple[int, ...], selected: int) -> str:
+    ignored = call.loss.ignore_index
+    if ignored is None and selected > 1:
+        return f"mask is neither 0 nor 1 in row {list(row)}"
+    if ignored is None or selected == ignored:
+        return f"the ranks of vocab disagree on whether row {list(row)} counts"
+    return (
+        f"target is {selected} in row {list(row)}, which is out of range"
+        f"{'' if call.vocab is None else ' or differs between the ranks of vocab'}; "
+        f"expected a class, or the ignore_index {ignored}"
+    )
 
 
 def _in_kernel_order(loss: Loss, items: Sequence[Any]) -> Sequence[Any]:
@@ -230,8 +240,8 @@ class _ClassLoss(torch.autograd.Function):
         first, second, selector, divisor, *states = saved
         checks.same_upstream(ctx.call.loss.name, ctx.checked, *upstreams)
         upstream = upstreams[0] if len(upstreams) == 1 else torch.stack(upstreams, -1)
-        if divisor is not None:
-            upstream = reduced_upstream(ctx.call, upstream, divisor)
         logits = [first] if second is None else [first, second]
-        found = gradients(ctx.call, logits, selector, states, upstream, ctx.needs_input_grad[: len(logits)])
+        found = gradients(
+            ctx.call, logits, selector, states, upstream, divisor, ctx.needs_input_grad[: len(logits)]
+        )
         return found[0], None if second is None else found[1], None, None, None

@@ -1,11 +1,13 @@
 """Runs an operation on the local shards of DTensors, and wraps its result. Nothing large is ever gathered."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from vcollect._ranks import checks
 from vcollect._ranks.groups import Group
 from vcollect._ranks.sharding import Sharding, mesh_of, range_of
 
@@ -29,13 +31,16 @@ def reduce(
     x: Any, dim: int | Sequence[int], keepdim: bool, group: Group | None, run: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
     """`run(local, group)` reduces `dim`. Splits of the other dimensions stay."""
-    dims = arguments.dims(dim, x.ndim or 1)
-    return _wrap_reduced(run(x.to_local(), _group_over("x", x, dims, group)), x, dims, keepdim)
+    with _agreed(x):
+        dims = arguments.dims(dim, x.ndim or 1)
+        ranks = _group_over("x", x, dims, group)
+    return _wrap_reduced(run(x.to_local(), ranks), x, dims, keepdim)
 
 
 def normalise(x: Any, dim: int, group: Group | None, run: Callable[..., torch.Tensor]) -> torch.Tensor:
     """`run(local, group)` works along `dim`, and keeps the shape."""
-    ranks = _group_over("x", x, (arguments.dim(dim, x.ndim or 1),), group)
+    with _agreed(x):
+        ranks = _group_over("x", x, (arguments.dim(dim, x.ndim or 1),), group)
     return _wrap(run(x.to_local(), ranks), x, _split_dims("x", x), x.shape)
 
 
@@ -43,73 +48,81 @@ def merge(
     values: Any, lse: Any, dim: int, run: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`run(values, lse, group)` reduces `dim` of both."""
-    _check_alike({"values": values, "lse": lse})
-    if values.shape[:-1] != lse.shape:
-        raise ValueError(
-            f"values has shape {tuple(values.shape)} and lse {tuple(lse.shape)}; expected [..., D] and [...]"
-        )
-    dims = (arguments.dim(dim, lse.ndim),)
-    merged, total = run(values.to_local(), lse.to_local(), _group_over("lse", lse, dims, None))
+    with _agreed(values, lse):
+        _check_alike({"values": values, "lse": lse})
+        arguments.vectors_of("values", values, "lse", lse)
+        dims = (arguments.dim(dim, lse.ndim),)
+        ranks = _group_over("lse", lse, dims, None)
+    merged, total = run(values.to_local(), lse.to_local(), ranks)
     return _wrap_reduced(merged, values, dims, False), _wrap_reduced(total, lse, dims, False)
 
 
 class Split:
     """The DTensor inputs of a loss, as local shards and a `Sharding`.
 
-    Only the first `batch_dims` dimensions may carry the batch's split; by default, all but the last.
+    `rows` names labels or a mask; an ordinary tensor is taken to be whole. Only the first `batch_dims`
+    dimensions may carry the batch's split; by default, all but the last.
     """
 
     def __init__(
-        self, inputs: dict[str, Any], sharding: Sharding | None, reduction: str, batch_dims: int | None = None
+        self,
+        inputs: dict[str, Any],
+        sharding: Sharding | None,
+        reduction: str,
+        *,
+        rows: tuple[str, Any] = ("", None),
+        batch_dims: int | None = None,
     ) -> None:
-        _check_alike(inputs)
+        with _agreed(*inputs.values()):
+            _check_alike(inputs)
+            name, self._first = next(iter(inputs.items()))
+            self._dims = _split_dims(name, self._first)
+            self._check_shapes(inputs, batch_dims)
+            self._check_rows(*rows)
+            self.sharding = self._sharding(name, sharding, reduction)
+        self.locals = [x.to_local() for x in inputs.values()]
+        self._row_dims = [None if dim == self._first.ndim - 1 else dim for dim in self._dims]
+        self.rows = rows[1]
+        if isinstance(self.rows, torch.Tensor):
+            spread: Any = self.rows if is_dtensor(self.rows) else self.replicated(self.rows)
+            self.rows = spread.redistribute(placements=_placements(self._row_dims)).to_local()
+
+    def _check_shapes(self, inputs: dict[str, Any], batch_dims: int | None) -> None:
         name, first = next(iter(inputs.items()))
-        mesh_of(sharding)
-        given = sharding or Sharding()
-        if given.vocab is not None or given.batch is not None or given.vocab_start is not None:
-            raise ValueError(f"{name} is a DTensor, so sharding may give only vocab_size and grad_sync")
-        self._first, self._dims = first, _split_dims(name, first)
-        if any(dim is not None for dim in self._dims):
-            for other, x in inputs.items():
-                if x.shape != first.shape:
-                    raise ValueError(
-                        f"{name} has shape {tuple(first.shape)} and {other} {tuple(x.shape)}; "
-                        "expected one shape"
-                    )
-        last = first.ndim - 1
-        vocab = _group_over(name, first, (last,), None)
-        batch = None if reduction == "none" else _group_over(name, first, tuple(range(last)), None)
-        if batch_dims is not None and any(dim is not None and batch_dims <= dim < last for dim in self._dims):
+        for other, x in inputs.items():
+            if x.shape != first.shape and any(dim is not None for dim in self._dims):
+                shapes = f"{name} has shape {tuple(first.shape)} and {other} {tuple(x.shape)}"
+                raise ValueError(f"{shapes}; expected one shape")
+        if batch_dims is not None and any(dim in range(batch_dims, first.ndim - 1) for dim in self._dims):
             raise ValueError(
                 f"{name} has the placements {first.placements}; "
                 "expected splits of only its first and last dimensions"
             )
-        start = None if vocab is None else range_of(first.shape[-1], vocab.rank(), vocab.size())[0]
-        self.sharding = dataclasses.replace(
-            given, vocab=vocab, batch=batch, vocab_start=start, grad_sync=given.grad_sync or "sum"
-        )
-        self.locals = [x.to_local() for x in inputs.values()]
-        self._row_dims = [None if dim == last else dim for dim in self._dims]
 
-    def local_rows(self, name: str, rows: Any) -> torch.Tensor | None:
-        """This rank's part of labels or a mask. An ordinary tensor is taken to be whole."""
-        if not isinstance(rows, torch.Tensor):
-            return rows  # None, or something for the operation to refuse
+    def _check_rows(self, name: str, rows: Any) -> None:
         mesh, shape = self._first.device_mesh, self._first.shape[:-1]
-        if rows.shape != shape:
+        if isinstance(rows, torch.Tensor) and rows.shape != shape:
             raise ValueError(
                 f"{name} has shape {tuple(rows.shape)}; expected {tuple(shape)}, "
                 "that of all the DTensor's rows"
             )
-        dtensor: Any = rows if is_dtensor(rows) else _wrap(rows, self._first, [None] * mesh.ndim, shape)
-        if dtensor.device_mesh != mesh:
-            raise ValueError(
-                f"{name} is on the mesh {dtensor.device_mesh}; expected that of the logits, {mesh}"
-            )
-        return dtensor.redistribute(placements=_placements(self._row_dims)).to_local()
+        if is_dtensor(rows) and rows.device_mesh != mesh:
+            raise ValueError(f"{name} is on the mesh {rows.device_mesh}; expected that of the logits, {mesh}")
 
-    def reduced(self, local: torch.Tensor) -> torch.Tensor:
-        return _wrap(local, self._first, [None] * len(self._dims), ())
+    def _sharding(self, name: str, given: Sharding | None, reduction: str) -> Sharding:
+        mesh_of(given)
+        given, first = given or Sharding(), self._first
+        if given.vocab is not None or given.batch is not None or given.vocab_start is not None:
+            raise ValueError(f"{name} is a DTensor, so sharding may give only vocab_size and grad_sync")
+        vocab = _group_over(name, first, (first.ndim - 1,), None)
+        batch = None if reduction == "none" else _group_over(name, first, tuple(range(first.ndim - 1)), None)
+        start = None if vocab is None else range_of(first.shape[-1], vocab.rank(), vocab.size())[0]
+        return dataclasses.replace(
+            given, vocab=vocab, batch=batch, vocab_start=start, grad_sync=given.grad_sync or "sum"
+        )
+
+    def replicated(self, local: torch.Tensor) -> torch.Tensor:
+        return _wrap(local, self._first, [None] * len(self._dims), local.shape)
 
     def pointwise(self, local: torch.Tensor) -> torch.Tensor:
         whole = all(dim is None for dim in self._dims)  # and then it may have been broadcast
@@ -117,6 +130,21 @@ class Split:
 
     def per_row(self, local: torch.Tensor) -> torch.Tensor:
         return _wrap(local, self._first, self._row_dims, self._first.shape[:-1])
+
+
+@contextlib.contextmanager
+def _agreed(*inputs: Any) -> Iterator[None]:
+    """With checks on, an error inside is raised on every rank of the inputs' mesh."""
+    mesh = next(x for x in inputs if is_dtensor(x)).device_mesh
+    if not checks.active() or mesh.get_coordinate() is None:
+        yield
+        return
+    groups = [group for group in mesh.get_all_groups() if group.size() > 1]
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        checks.share_error("DTensor input", groups, None, error)
+    checks.share_error("DTensor input", groups, None, None)
 
 
 def _check_alike(inputs: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ def kl_div(
             log_input=log_input,
             sharding=split.sharding,
         )
-        return split.pointwise(value) if reduction == "none" else split.reduced(value)
+        return split.pointwise(value) if reduction == "none" else split.replicated(value)
     x, t, call = prepare("kl_div", input, target, reduction, log_target, log_input, sharding)
     value = _KlDiv.apply(x, t, call) if is_recorded(x, t) else _forward(x, t, call)[0]
     if key is not None and reduction != "none" and input.shape == target.shape:
@@ -241,7 +241,7 @@ def sum_across(
         sums = collectives.total(sums, vocab)
         if columns is not None:
             starts, widths = sums[2::2], sums[3::2]
-            fits = tile(starts, widths, columns.vocab_size)
+            fits = tile(starts, widths, columns)
             if raises and not fits:
                 fault = ValueError(tiling_error(starts, widths, columns.vocab_size, vocab))
             sums = torch.where(fits, sums[:2], torch.nan)

@@ -85,10 +85,7 @@ def _check(values: torch.Tensor, lse: torch.Tensor, dim: int | None, base: str) 
     arguments.floating("lse", lse)
     arguments.same_device("values", values, "lse", lse)
     arguments.choice("base", base, ("e", "2"))
-    if values.ndim == 0 or values.shape[:-1] != lse.shape:
-        raise ValueError(
-            f"values has shape {tuple(values.shape)} and lse {tuple(lse.shape)}; expected [..., D] and [...]"
-        )
+    arguments.vectors_of("values", values, "lse", lse)
     return () if dim is None else (arguments.dim(dim, lse.ndim),)
 
 

@@ -18,6 +18,8 @@ class Columns(NamedTuple):
     start: int
     width: int
     vocab_size: int | None
+    guessed: bool
+    """Whether `start` is the default, which is right only if it puts the shards in rank order."""
 
 
 def columns_of(sharding: Sharding | None, vocab: ProcessGroup | None, local_width: int) -> Columns:
@@ -28,10 +30,13 @@ def columns_of(sharding: Sharding | None, vocab: ProcessGroup | None, local_widt
             raise ValueError(f"vocab_start is {start}; expected 0, since the vocabulary is not split")
         if size is not None and size > local_width:
             raise ValueError(f"vocab_size is {size}, but the last dimension has only {local_width} columns")
+    guessed = start is None
     if start is None:
         ranks = groups.size(vocab)
         start = groups.rank(vocab) * max(local_width, 0 if size is None else (size + ranks - 1) // ranks)
-    return Columns(start, local_width if size is None else max(0, min(local_width, size - start)), size)
+    return Columns(
+        start, local_width if size is None else max(0, min(local_width, size - start)), size, guessed
+    )
 
 
 def gather_with_columns(
@@ -47,18 +52,19 @@ def gather_with_columns(
     gathered = collectives.gather(flat, vocab)
     high, low = gathered[:, -4:].double().unflatten(1, (2, 2)).unbind(2)
     starts, widths = torch.add(low, high, alpha=_PIECE).unbind(1)
-    fits = tile(starts, widths, columns.vocab_size)
+    fits = tile(starts, widths, columns)
     states = torch.where(fits, gathered[:, :-4], torch.nan).view(vocab.size(), *state.shape)
     return states, lambda: None if fits else tiling_error(starts, widths, columns.vocab_size, vocab)
 
 
-def tile(starts: torch.Tensor, widths: torch.Tensor, vocab_size: int | None) -> torch.Tensor:
+def tile(starts: torch.Tensor, widths: torch.Tensor, columns: Columns) -> torch.Tensor:
     """Whether the non-empty shards cover the vocabulary with no gap or overlap. Does not wait for a GPU."""
-    starts, order = starts.sort()
-    widths = widths[order]
+    if not columns.guessed:
+        starts, order = starts.sort()
+        widths = widths[order]
     ends = widths.cumsum(0)
     fits = ((starts + widths == ends) | (widths == 0)).all()
-    return fits if vocab_size is None else fits & (ends[-1] == vocab_size)
+    return fits if columns.vocab_size is None else fits & (ends[-1] == columns.vocab_size)
 
 
 def tiling_error(
@@ -72,4 +78,4 @@ def tiling_error(
         if width
     )
     whole = "the vocabulary" if vocab_size is None else f"the {vocab_size} columns of the vocabulary"
-    return f"the shards do not tile {whole}: {held}. Check vocab_start and vocab_size in the Sharding"
+    return f"the shards do not tile {whole}: {held}. Check vocab_size, and give uneven shards a vocab_start"

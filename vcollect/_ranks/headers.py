@@ -34,9 +34,8 @@ def exchange(
         if error is not None:
             raise error
         return
-    # What the second axis finds is news to the rest of the first, so that one goes again.
-    if len(axes) == 2:
-        axes.append((axes[0][0], {}))
+    # What a later axis finds is news to the rest of the earlier ones, so those go again.
+    axes += [(group, {}) for group, _ in axes[:-1]]
     faults = []
     if error is not None:
         kind = next(name for name, base in _ERRORS.items() if isinstance(error, base))

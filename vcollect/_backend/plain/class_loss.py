@@ -33,10 +33,16 @@ def label_fields(labels: torch.Tensor, x: torch.Tensor, options: Options) -> Ten
     return torch.where(here, x, 0.0).sum(-1), here.sum(-1).to(x.dtype), counts.to(x.dtype)
 
 
-def counted(counts: torch.Tensor, owners: torch.Tensor | None = None) -> torch.Tensor:
+def counted(counts: torch.Tensor, options: Options, owners: torch.Tensor | None = None) -> torch.Tensor:
     """1, 0 or NaN."""
-    result = counts.clamp(max=1)
-    return result if owners is None else torch.where((counts == 0) | (owners == 1), result, math.nan)
+    valid = counts == options[6] if owners is None else (counts == options[6]) & (owners == 1)
+    return torch.where(valid | (counts == 0), counts.clamp(max=1), math.nan)
+
+
+def scale(row_data: Tensors, options: Options) -> torch.Tensor:
+    """The upstream gradient over the divisor and the temperature."""
+    upstream, divisor = row_data[1:3]
+    return (upstream if divisor is None else upstream / divisor) / options[0]
 
 
 def if_counted(counted: torch.Tensor, *values: torch.Tensor) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ import torch
 from vcollect._backend.kernels import Options, Tensors
 
 from . import max_sum
-from .class_loss import counted, if_counted, label_fields, one_hot, rate
+from .class_loss import counted, if_counted, label_fields, one_hot, rate, scale
 
 
 def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
@@ -28,15 +28,15 @@ def finish(fields: Tensors, options: Options) -> Tensors:
     smoothing, expected = options[1], logit - top
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * (spread / columns)
-    counts = counted(counts, owners)
+    counts = counted(counts, options, owners)
     return *if_counted(counts, max_sum.normaliser(total).log() - expected), counts
 
 
 def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    (x,), (labels, upstream, state), smoothing = inputs, row_data, options[1]
+    (x,), (labels, _, _, state), smoothing = inputs, row_data, options[1]
     top, total, _, columns, _, owners, counts = max_sum.columns(state)
     slope = max_sum.weights(x, top, rate(options)) / max_sum.normaliser(total)
     slope = slope - (1 - smoothing) * one_hot(labels, x, options).to(x.dtype)
     if smoothing:
         slope = slope - smoothing / columns
-    return if_counted(counted(counts, owners), slope * upstream.view(-1, 1))
+    return if_counted(counted(counts, options, owners), slope * scale(row_data, options).view(-1, 1))

@@ -7,31 +7,31 @@ import torch
 from vcollect._backend.kernels import Options, Tensors
 
 from . import max_sum
-from .class_loss import counted, if_counted, rate
+from .class_loss import counted, if_counted, rate, scale
 from .sum import merge
 
 __all__ = ["finish", "gradient", "local_state", "merge"]
 
 
 def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    first = row_data[2]
+    first = row_data[3]
     terms = [probability * ratio for probability, ratio in _compare(inputs, first, options)]
-    return *merge(terms, options), max_sum.columns(first)[-1][:, 0]
+    return *merge(terms, options), counted(max_sum.columns(first)[-1][:, 0], options)
 
 
 def finish(fields: Tensors, options: Options) -> Tensors:
     of_p, of_q, counts = fields
     bits = options[1] * of_p + (1 - options[1]) * of_q
-    return *if_counted(counted(counts), (bits * math.log(2)).clamp(min=0)), counted(counts)
+    return *if_counted(counted(counts, options), (bits * math.log(2)).clamp(min=0)), counted(counts, options)
 
 
 def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    _, upstream, first, second = row_data
+    first, second = row_data[3:]
     *divergences, counts = max_sum.columns(second)
-    scale = upstream.view(-1, 1) * (math.log(2) / options[0])
+    factor = scale(row_data, options).view(-1, 1) * math.log(2)
     sides = zip(_compare(inputs, first, options), divergences, (options[1], 1 - options[1]), strict=True)
     return if_counted(
-        counted(counts), *[p * (ratio - mean) * share * scale for (p, ratio), mean, share in sides]
+        counted(counts, options), *[p * (ratio - mean) * share * factor for (p, ratio), mean, share in sides]
     )
 
 
