@@ -20,7 +20,7 @@ struct ColumnWalk {
     column = thread * P;
     if (thread < packs) return;
     const int64_t task = thread / packs;
-    line = task / splits, split = task - line * splits, column -= task * layout.columns;
+    line = splits == 1 ? task : task / splits, split = task - line * splits, column -= task * layout.columns;
   }
 
   VC_DEVICE bool exists() const { return line < layout.lines; }
@@ -44,7 +44,7 @@ struct ColumnWalk {
 };
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock, 4)
+__global__ void __launch_bounds__(kBlock, P == 1 && Pass::Inputs::kCount > 1 ? 3 : 4)
     reduce_columns(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                    const int64_t splits, const Sink sink) {
   using Inputs = typename Pass::Inputs;

@@ -163,7 +163,7 @@ struct Batch {
     Inputs::each([&](auto slot) {
       constexpr int t = decltype(slot)::kIndex;
       const auto* from = static_cast<const typename decltype(slot)::Type*>(tensors.data[t]) + offset[t];
-      VC_EACH(u, U) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + (U + u) * stride[t]));
+      if (!Inputs::is_uniform(t)) VC_EACH(u, U) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + (U + u) * stride[t]));
     });
   }
 

@@ -7,12 +7,12 @@ namespace vc {
 
 constexpr int kLog2Block = 8, kBlock = 1 << kLog2Block;
 
-// Resident blocks, which caps a thread at 64 registers: with fewer threads, too few loads are in flight. A map
-// of several inputs gets 80, since it would spill.
+// Resident blocks, which caps a thread's registers: with fewer threads, too few loads are in flight. Three
+// blocks leave 80 registers, which a pass over several inputs needs if it is not to spill.
 template <class Inputs>
-constexpr int kReduceBlocks = Inputs::kCount == 1 && Inputs::bytes(0) == 4 ? 5 : 4;
+constexpr int kReduceBlocks = Inputs::kCount > 1 ? 3 : Inputs::bytes(0) == 4 ? 5 : 4;
 template <class Inputs>
-constexpr int kMapBlocks = Inputs::kCount == 1 ? 4 : 3;
+constexpr int kMapBlocks = Inputs::kCount > 1 ? 3 : 4;
 
 // Long rows are split until the work fills the device this many times, so that its last wave is a small part.
 constexpr int kWaves = 4;
@@ -34,9 +34,6 @@ constexpr int kTeamSteps = 8;
 // A map prepares its row once for this many batches.
 template <class Inputs>
 constexpr int kMapSteps = Inputs::kCount == 1 ? 2 : 4;
-
-template <class Inputs, int P>
-constexpr bool kPrefetch = P > 1 && Inputs::kCount > 1;
 
 // The smallest team, up to a block, of at least `threads`.
 inline int log2_team_for(int64_t threads) {

@@ -61,7 +61,6 @@ struct RowWalk {
 #pragma unroll 1
     for (int left = packs - team.member; left > 0; left -= U * team.size) {
       batch.packs = (left + team.size - 1) >> team.log2_size;
-      if (kPrefetch<Inputs, P> && batch.packs >= 2 * U) batch.template prefetch_next<Inputs>(tensors);
       visit(batch);
       batch.column += U * batch.column_stride;
       VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
@@ -119,6 +118,8 @@ __global__ void __launch_bounds__(kBlock, kMapBlocks<typename Pass::Inputs>)
       const float zeros[Outputs::kCount][kPacks * kPack] = {};
       return batch.template store<Outputs>(tensors, 0, zeros);
     }
+    // This gains a map 2% of the bandwidth. It costs a reduction 10%.
+    if (kPack > 1 && batch.packs >= 2 * kPacks) batch.template prefetch_next<Inputs>(tensors);
     auto loaded = batch.template load<Inputs>(tensors, no_padding);
     VC_EACH(slice, kPacks / kSlice) {
       if (!batch.has(slice * kSlice)) break;
