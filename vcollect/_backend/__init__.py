@@ -77,13 +77,16 @@ def map(
     row_data: RowData = (),
     options: Options = (),
     width: int | None = None,
+    overwrite: bool = False,
 ) -> list[Any]:
     """Runs the map `name`, and returns its outputs in `dtypes`. One whose dtype is None is not computed.
 
-    With `width`, only that much of each last dimension is read, and the rest of each output is 0.
+    With `width`, only that much of each last dimension is read, and the rest of each output is 0. With
+    `overwrite`, an output may take the memory of the input in its position, which has its dtype.
     """
-    run = operators.map if needs_dispatcher(_with_row_data(inputs, row_data)) else eager.map
-    return run(kernel, name, inputs, dtypes, dims, row_data, options, width)
+    if needs_dispatcher(_with_row_data(inputs, row_data)):
+        return operators.map(kernel, name, inputs, dtypes, dims, row_data, options, width)
+    return eager.map(kernel, name, inputs, dtypes, dims, row_data, options, width, overwrite)
 
 
 def read_all(tensor: torch.Tensor) -> None:

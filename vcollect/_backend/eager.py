@@ -25,10 +25,12 @@ def allocate(
     )
 
 
-def allocate_outputs(inputs: Tensors, dtypes: Sequence[torch.dtype | None]) -> list[torch.Tensor | None]:
+def allocate_outputs(
+    inputs: Tensors, dtypes: Sequence[torch.dtype | None], overwrite: bool = False
+) -> list[torch.Tensor | None]:
     """A map's outputs. Each lies in memory as the input in its position does, as a gradient should."""
     return [
-        None if dtype is None else torch.empty_like(like, dtype=dtype)
+        None if dtype is None else like if overwrite else torch.empty_like(like, dtype=dtype)
         for like, dtype in zip(inputs, dtypes, strict=False)
     ]
 
@@ -78,8 +80,9 @@ def map(
     row_data: RowData,
     options: Options,
     width: int | None,
+    overwrite: bool = False,
 ) -> list[torch.Tensor | None]:
-    results = outputs = allocate_outputs(inputs, dtypes)
+    results = outputs = allocate_outputs(inputs, dtypes, overwrite)
     if width is not None:
         for padded in results:
             if padded is not None:

@@ -1,6 +1,6 @@
 """What the losses over rows of logits share: one read for each stage, one collective, and the reduction.
 
-A `Loss` says what to compute, and `compute` does the rest. `rows`, `total` and `gradients` are its steps.
+A `Loss` says what to compute, and `compute` does the rest. `rows`, `finish` and `gradients` are its steps.
 """
 
 from collections.abc import Callable, Sequence
@@ -104,7 +104,25 @@ def rows(call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | No
     return Rows(values, states, tiling)
 
 
-def total(
+def finish(
+    call: Call,
+    values: torch.Tensor,
+    tiling: Callable[[], str | None] | None,
+    selector: torch.Tensor | None,
+    denominator: torch.Tensor | None,
+) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
+    """The results from the values of all rows, and for a reduced loss, what divides its gradient."""
+    if call.reduction == "none":
+        # Detached, since autograd forbids changing in place a view that a Function returns.
+        results, divisor = tuple(values[i].detach() for i in range(len(values) - 1)), None
+    else:
+        loss, divisor = _total(call, values, denominator)
+        results = (loss,)
+    _raise_faults(call, values, tiling, selector, denominator, divisor)
+    return results, divisor
+
+
+def _total(
     call: Call, values: torch.Tensor, denominator: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The reduced loss, and what divides its gradient, which is NaN after a fault on any rank."""
@@ -130,6 +148,8 @@ def gradients(
     upstream: torch.Tensor,
     divisor: torch.Tensor | None,
     wanted: Sequence[bool],
+    *,
+    overwrite: bool = False,
 ) -> Sequence[torch.Tensor | None]:
     """The `wanted` gradients of the logits. `upstream` is a scalar, [*rows] or [*rows, values]."""
     if upstream.ndim == logits[0].ndim:
@@ -149,11 +169,12 @@ def gradients(
         row_data=(selector, upstream, divisor, *states),
         options=call.options(stride),
         width=width if any(x.shape[-1] != width for x in inputs) else None,
+        overwrite=overwrite,
     )
     return _in_kernel_order(call.loss, results)
 
 
-def raise_faults(
+def _raise_faults(
     call: Call,
     values: torch.Tensor,
     tiling: Callable[[], str | None] | None,
@@ -161,8 +182,7 @@ def raise_faults(
     denominator: torch.Tensor | None,
     divisor: torch.Tensor | None,
 ) -> None:
-    """Raises for a fault in the data, where that does not mean a wait for the GPU. Call it after the last
-    collective, so that no rank is left waiting."""
+    """Raises for a fault in the data, after the last collective, so that no rank is left waiting."""
     if not raises_on_data(values):
         return
     faulty, message = values[-1].isnan(), tiling() if tiling else None
@@ -206,14 +226,7 @@ def _forward(
     denominator: torch.Tensor | None,
 ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None, list[torch.Tensor]]:
     values, states, tiling = rows(call, logits, selector)
-    if call.reduction == "none":
-        # Detached, since autograd forbids changing in place a view that a Function returns.
-        results, divisor = tuple(values[i].detach() for i in range(len(values) - 1)), None
-    else:
-        loss, divisor = total(call, values, denominator)
-        results = (loss,)
-    raise_faults(call, values, tiling, selector, denominator, divisor)
-    return results, divisor, states
+    return *finish(call, values, tiling, selector, denominator), states
 
 
 class _ClassLoss(torch.autograd.Function):

@@ -1,0 +1,201 @@
+"""Losses fused with the output layer: the public functions and their checks."""
+
+from collections.abc import Callable
+
+import torch
+from torch.distributed import ProcessGroup
+
+from vcollect import _backend as backend
+from vcollect._ranks import checks
+from vcollect._ranks.sharding import Sharding, mesh_of
+
+from . import arguments, class_arguments, linear_chunks
+from .class_arguments import Checked, Denominator
+from .class_loss import Loss
+from .cross_entropy import cross_entropy_loss
+from .divergences import kl_loss
+from .linear_chunks import Layer
+
+_CHUNK_BYTES = {"cpu": 128 << 20}
+_GPU_CHUNK_BYTES = 1 << 30  # of logits; each chunk also costs a pass over the weight's fp32 gradient
+_USUAL_VOCAB_SIZE = 131072
+
+Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+
+
+def linear_cross_entropy(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    target: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    chunk_size: int | None = None,
+    reduce_hidden_grad: bool = True,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    denominator: Denominator = None,
+    sharding: Sharding | None = None,
+) -> torch.Tensor:
+    """`cross_entropy(F.linear(hidden, weight, bias), target)`, without the whole logits ever existing.
+
+    The arguments not listed are those of `cross_entropy`.
+
+    Args:
+        hidden: [..., H], the same on every rank of `sharding.vocab`.
+        weight: [classes, H], this rank's rows of the output layer.
+        target: [...], global class ids.
+        bias: [classes].
+        chunk_size: How many rows have their logits at once, the same on every rank of `sharding.vocab`. By
+            default, those that take about 1 GiB on a GPU.
+        reduce_hidden_grad: Whether to sum the gradient of `hidden` across `sharding.vocab`. Pass False if
+            `hidden` has already been through `replicate`, or the like.
+    """
+    return _run(
+        "linear_cross_entropy",
+        lambda: cross_entropy_loss(ignore_index, label_smoothing),
+        {"": (hidden, weight, bias)},
+        target,
+        chunk_size,
+        reduce_hidden_grad,
+        reduction,
+        denominator,
+        sharding,
+    )
+
+
+def linear_kl_div(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    teacher_hidden: torch.Tensor,
+    teacher_weight: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    teacher_bias: torch.Tensor | None = None,
+    chunk_size: int | None = None,
+    reduce_hidden_grad: bool = True,
+    temperature: float = 1.0,
+    reverse: bool = False,
+    mask: torch.Tensor | None = None,
+    reduction: str = "mean",
+    denominator: Denominator = None,
+    sharding: Sharding | None = None,
+) -> torch.Tensor:
+    """`kl_div_with_logits` of two output layers, without the whole logits of either ever existing.
+
+    **The teacher gets no gradient**, even if it requires one. Its H and dtype may differ from the student's.
+    The other arguments are those of `linear_cross_entropy` and `kl_div_with_logits`.
+    """
+    return _run(
+        "linear_kl_div",
+        lambda: kl_loss(temperature, reverse),
+        {"": (hidden, weight, bias), "teacher_": (teacher_hidden, teacher_weight, teacher_bias)},
+        mask,
+        chunk_size,
+        reduce_hidden_grad,
+        reduction,
+        denominator,
+        sharding,
+    )
+
+
+def _run(
+    name: str,
+    loss: Callable[[], Loss],
+    given: dict[str, Tensors],
+    selector: torch.Tensor | None,
+    chunk_size: int | None,
+    reduce_hidden_grad: bool,
+    reduction: str,
+    denominator: Denominator,
+    sharding: Sharding | None,
+) -> torch.Tensor:
+    """`given` has the student's tensors, then any teacher's, by the prefix of their arguments' names."""
+    mesh, hidden = mesh_of(sharding), given[""][0]
+
+    def check() -> tuple[Checked, list[Layer], int]:
+        arguments.flag("reduce_hidden_grad", reduce_hidden_grad)
+        layers = [_check_layer(prefix, *tensors, hidden) for prefix, tensors in given.items()]
+        shapes = {
+            f"{prefix}hidden @ {prefix}weight.T": torch.Size((*x.shape[:-1], len(weight)))
+            for prefix, (x, weight, _) in given.items()
+        }
+        dtype = backend.state_dtype(*[layer.dtype for layer in layers])
+        checked = class_arguments.check(
+            loss()._replace(name=name),
+            shapes,
+            hidden,
+            dtype,
+            selector,
+            reduction,
+            denominator,
+            sharding,
+            *mesh,
+        )
+        return checked, layers, _chunk_size(chunk_size, layers, checked.call.columns.vocab_size, mesh[0])
+
+    def facts(found: tuple[Checked, list[Layer], int]) -> list[checks.Facts]:
+        of_vocab, of_batch = class_arguments.facts(found[0], given[""], hidden.shape[:-1], sharding)
+        return [
+            {
+                **of_vocab,
+                "chunk_size": found[2],
+                "reduce_hidden_grad": reduce_hidden_grad,
+            },
+            of_batch,
+        ]
+
+    (call, selector, divisor), layers, rows = checks.validate(name, mesh, hidden, check, facts)
+    job = linear_chunks.Job(call, layers[1:], selector, divisor, rows, reduce_hidden_grad)
+    return linear_chunks.compute(job, layers[0])
+
+
+def _check_layer(
+    prefix: str, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, like: torch.Tensor
+) -> Layer:
+    named = {f"{prefix}hidden": hidden, f"{prefix}weight": weight}
+    if bias is not None:
+        named[f"{prefix}bias"] = bias
+    for name, x in named.items():
+        arguments.floating(name, x)
+        arguments.same_device(name, x, "hidden", like)
+    if (
+        hidden.ndim == 0
+        or weight.ndim != 2
+        or hidden.shape[-1] != weight.shape[1]
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
+        shapes = ", ".join(f"{name} has shape {tuple(x.shape)}" for name, x in named.items())
+        raise ValueError(f"{shapes}; expected [..., H] and [classes, H], and [classes] for a bias")
+    dtypes = {_linear_dtype(x) for x in named.values()}
+    if len(dtypes) > 1:
+        found = ", ".join(f"{name} has dtype {x.dtype}" for name, x in named.items())
+        raise TypeError(f"{found}; expected one dtype, as F.linear does")
+    return Layer(hidden, weight, bias, dtypes.pop())
+
+
+def _linear_dtype(x: torch.Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` takes x."""
+    kind = x.device.type
+    cast = (
+        x.dtype is not torch.float64
+        and torch.amp.is_autocast_available(kind)
+        and torch.is_autocast_enabled(kind)
+    )
+    return torch.get_autocast_dtype(kind) if cast else x.dtype
+
+
+def _chunk_size(
+    given: int | None, layers: list[Layer], vocab_size: int | None, vocab: ProcessGroup | None
+) -> int:
+    if given is not None:
+        if arguments.integer("chunk_size", given) < 1:
+            raise ValueError(f"chunk_size is {given}; expected at least 1")
+        return int(given)
+    weight = layers[0].weight
+    # Ranks that split the vocabulary have to make the same chunks, so their own widths must play no part.
+    width = len(weight) if vocab is None else -(-(vocab_size or _USUAL_VOCAB_SIZE) // vocab.size())
+    rows = _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES) // (
+        width * sum(layer.dtype.itemsize for layer in layers)
+    )
+    return rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
