@@ -6,5 +6,6 @@ runs are deterministic, and a deadlock is known the moment that no rank can run.
 
 from ._faults import CollectiveMismatch, Deadlock
 from ._run import run
+from ._trace import trace
 
-__all__ = ["CollectiveMismatch", "Deadlock", "run"]
+__all__ = ["CollectiveMismatch", "Deadlock", "run", "trace"]

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from . import _torch_internals
+from . import _torch_internals, _trace
 from ._collectives import Share
 from ._matching import Call, Channel, Matcher
 from ._scheduler import Rank, current_rank
@@ -28,6 +28,7 @@ class Endpoint:
         """Begin a collective without blocking. The inputs are read now."""
         self._check_caller()
         call = Call(self.rank, channel, share)
+        _trace.note(self.rank.index, share.name, channel.members, share.inputs or share.outputs, call.site)
         self._outstanding[call] = None
         self.matcher.post(call)
         return Work(self, call)

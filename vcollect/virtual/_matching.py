@@ -20,7 +20,7 @@ class Channel:
     """A process group as all its members see it. ``members`` are global ranks, in the group's order."""
 
     name: str
-    members: Sequence[int]
+    members: tuple[int, ...]
 
     def __str__(self) -> str:
         return f"group {self.name} ({_faults.format_ranks(self.members)})"
@@ -65,7 +65,9 @@ class Matcher:
 
     def channel(self, name: str, members: Sequence[int]) -> Channel:
         """The same object for every rank that asks with the same name and (hashable) members."""
-        return self._channels.setdefault((name, members), Channel(name, members))
+        if (name, members) not in self._channels:
+            self._channels[name, members] = Channel(name, tuple(members))
+        return self._channels[name, members]
 
     def post(self, call: Call) -> None:
         """Enter ``call`` in its meeting. The last member to arrive computes the results of all."""
