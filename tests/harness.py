@@ -15,24 +15,10 @@ from vcollect._ranks import collectives
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INF, NAN = float("inf"), float("nan")
 
-RANK_TESTS = []
-"""Each `on_ranks` test, with its world sizes. tests/ops/test_real_ranks.py runs them under torchrun too."""
-
 
 def on_ranks(*world_sizes):
-    """Makes `body(device)` a test that runs on each number of virtual ranks, on each device and backend."""
-
-    def decorate(body):
-        RANK_TESTS.append((body, world_sizes))
-
-        @pytest.mark.parametrize("world_size", world_sizes)
-        def test(device, backend, world_size):
-            vc.virtual.run(body, world_size, args=(device,))
-
-        test.__doc__ = body.__doc__
-        return test
-
-    return decorate
+    """The `ranks` mark, on each device and backend. tests/ops/test_real_ranks.py adds real processes."""
+    return lambda test: pytest.mark.usefixtures("device", "backend")(pytest.mark.ranks(*world_sizes)(test))
 
 
 class Draw(random.Random):

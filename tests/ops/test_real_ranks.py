@@ -1,39 +1,35 @@
-"""Runs every `on_ranks` test again in real processes. Under torchrun, this file is the program."""
+"""Runs every `on_ranks` test again in real processes, with the native backend."""
 
-import importlib
 import os
 import sys
-from pathlib import Path
 
 import pytest
-from real_ranks import torchrun
-
-HERE = Path(__file__).parent
+import torch.distributed as dist
+from harness import on_ranks
+from real_ranks import TESTS, run_launcher
 
 
 @pytest.mark.parametrize("world_size", [2, 3, 4])
 def test_on_real_ranks(device, world_size):
-    result = torchrun(world_size, __file__, device, timeout=400, env={"VCOLLECT_BACKEND": "native"})
+    # It stops at the first failure, since each one costs a new set of processes.
+    options = ["--real-ranks", "-x", "-q", "-p", "no:cacheprovider"]
+    chosen = [
+        "-m",
+        "ranks",
+        "-k",
+        f"{device}-native- and -{world_size}ranks",
+        TESTS / "ops",
+        TESTS / "compat",
+    ]
+    result = run_launcher([sys.executable, "-m", "pytest", *options, *chosen], timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"passed on {'nccl' if device == 'cuda' else 'gloo'}" in result.stdout
+    assert " passed" in result.stdout.splitlines()[-1]
 
 
-def main(device_type):
-    import harness
-    import torch.distributed as dist
-
-    from vcollect._cli.ranks import real_ranks
-
-    for path in sorted([*HERE.glob("test_*.py"), *HERE.parent.glob("compat/test_*.py")]):
-        sys.path.append(str(path.parent))
-        importlib.import_module(path.stem)
-    with real_ranks(device_type):
-        bodies = [body for body, sizes in harness.RANK_TESTS if int(os.environ["WORLD_SIZE"]) in sizes]
-        assert bodies
-        for body in bodies:
-            body(device_type)
-        print(f"{len(bodies)} tests passed on {dist.get_backend()}")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+@on_ranks(2, 3, 4)
+def test_the_ranks_are_of_the_kind_asked_for(device, pytestconfig):
+    real = pytestconfig.getoption("real_ranks")
+    processes = [None] * dist.get_world_size()
+    dist.all_gather_object(processes, os.getpid())
+    assert len(set(processes)) == (len(processes) if real else 1)
+    assert dist.get_backend() == ("nccl" if real and device == "cuda" else "gloo")

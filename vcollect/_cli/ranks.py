@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,14 +20,17 @@ def launched_world_size() -> int | None:
 
 
 @contextlib.contextmanager
-def real_ranks(device_type: str) -> Iterator[torch.device]:
-    """Initialise the default group (NCCL for "cuda", otherwise gloo) and yield this rank's device."""
+def real_ranks(device_type: str, **options: Any) -> Iterator[torch.device]:
+    """Initialise the default group (NCCL for "cuda", otherwise gloo) and yield this rank's device.
+
+    `options` go to `init_process_group`, for ranks that meet in another way than torchrun's.
+    """
     if device_type == "cuda":
         device = _claim_gpu()
-        dist.init_process_group("nccl", device_id=device)
+        dist.init_process_group("nccl", device_id=device, **options)
     else:
         device = torch.device(device_type)
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", **options)
     # No `finally`: after an error the peers may sit in a collective, and NCCL's teardown would wait for them.
     yield device
     dist.barrier()  # gloo drops what a peer has not read yet when a rank closes its sockets

@@ -1,0 +1,27 @@
+"""The pytest plugin of vcollect: ``@pytest.mark.ranks(2, 4)`` and ``--real-ranks``.
+
+pytest loads it in every project, so it lies outside the ``vcollect`` package, and imports torch only to run
+a marked test. A real rank imports it before pytest starts, hence PYTEST_DONT_REWRITE.
+"""
+
+import pytest
+
+from pytest_vcollect import _mark, _real, _virtual
+
+__all__: list[str] = []
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("vcollect").addoption(
+        "--real-ranks", action="store_true", help="run the tests marked `ranks` in real processes"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", _mark.HELP)
+    config.pluginmanager.register(_real.Runner() if config.option.real_ranks else _virtual, _mark.RUNNER)
+
+
+@pytest.hookimpl(trylast=True)  # so that the number of ranks ends the test's id
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    _mark.parametrize(metafunc)

@@ -1,0 +1,137 @@
+"""The program of a real rank: a pytest session that runs the tests which `_processes.py` sends it.
+
+It sends back pytest's reports, and a bool whenever it is idle: whether it can take another test.
+"""
+
+import contextlib
+import faulthandler
+import io
+import os
+import queue
+import random
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_vcollect._processes import address
+
+
+class Rank:
+    def __init__(self, connection: Connection, files: list[str], device_type: str, store: Path) -> None:
+        self._connection, self._files, self._device_type, self._store = connection, files, device_type, store
+        self._items: dict[object, pytest.Item] = {}
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._tmp_path = ""
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._orders.put(self._connection.recv())
+        os.killpg(0, signal.SIGKILL)  # pytest was killed, and nobody else would end a rank that is stuck
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._config = config
+        vars(config.option).update(usepdb=False, trace=False, lf=False, log_file=os.devnull)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        sys.stdout = sys.__stdout__  # pytest's reporter keeps the one that `main` gave it
+        _seed()
+        session.perform_collect(self._files)
+        return True
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items[address(item)] = item
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            print(report.longreprtext)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            print(f"{warning_message.category.__name__}: {warning_message.message}")
+
+    def pytest_internalerror(self, excrepr: object) -> None:
+        print(excrepr, flush=True)
+        os._exit(1)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> None:
+        import torch.distributed as dist
+
+        from vcollect._cli.ranks import real_ranks
+
+        # A file, because torch's TCP store listens on every interface.
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        with real_ranks(
+            self._device_type, store=dist.FileStore(str(self._store), size), rank=rank, world_size=size
+        ):
+            world = dist.group.WORLD
+            self._connection.send(True)
+            while (order := self._orders.get()) is not None:
+                test, following, self._tmp_path = order
+                if test not in self._items:
+                    raise LookupError(
+                        f"this rank did not collect {test}: ids must not vary between processes"
+                    )
+                _seed()
+                self._config.hook.pytest_runtest_protocol(
+                    item=self._items[test], nextitem=self._items.get(following)
+                )
+                self._connection.send(dist.group.WORLD is world)
+        os._exit(0)  # the end of a session would write caches and reports over those of the main one
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_pyfunc_call(self) -> Iterator[None]:
+        """Take back what a body may leave changed, as the end of a virtual run does."""
+        import torch
+
+        environment, dtype = dict(os.environ), torch.get_default_dtype()
+        with torch.enable_grad():
+            outcome: Any = yield
+        torch.set_default_dtype(dtype)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        if self._device_type == "cuda" and outcome.excinfo is None:
+            torch.cuda.synchronize()  # an unmatched collective has to stall this test, not the next
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        self._connection.send(data | {"user_properties": []})  # these may not pickle
+
+    @pytest.fixture
+    def tmp_path(self) -> Path:
+        """One folder for all ranks, as virtual ranks have."""
+        return Path(self._tmp_path)
+
+
+def _seed() -> None:
+    """Virtual ranks draw the same numbers until they seed themselves, so real ones do too."""
+    import numpy
+    import torch
+
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(0)
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)  # a child that held it open would hide this rank's death
+    faulthandler.register(signal.SIGUSR1, file=os.dup(2), all_threads=False)
+    arguments, *options = connection.recv()
+    sys.stdout = io.StringIO()  # the main session does the reporting
+    os._exit(pytest.main(arguments, plugins=[Rank(connection, *options)]))
+
+
+if __name__ == "__main__":
+    main()
