@@ -100,6 +100,18 @@ def test_virtual_passes_the_ranks_to_verify(python_calls, tmp_path):
     assert vcollect(*call[2:]).json()["ranks"] == 5
 
 
+@pytest.mark.parametrize("program", [["my job.py"], ["./job"], ["-m", "job"], ["--prefix", "job.py"]])
+def test_virtual_runs_a_program(python_calls, program):
+    (call,) = python_calls(LAUNCH / "virtual.sh", 3, *program, "a b")
+    assert call == ["-m", "vcollect", "run", "--nproc-per-node", "3", *program, "a b"]
+
+
+@pytest.mark.parametrize("arguments", [[], ["--device=cpu"], ["kl_div", "data/p.pt", "data/q.pt"]])
+def test_virtual_verifies_without_a_program(python_calls, arguments):
+    (call,) = python_calls(LAUNCH / "virtual.sh", 3, *arguments)
+    assert call == ["-m", "vcollect", "verify", "--ranks", "3", *arguments]
+
+
 @pytest.mark.parametrize("argv", [[], ["--help"]])
 @pytest.mark.parametrize("script", ["one_node.sh", "multi_node.sh", "slurm.sh", "virtual.sh"])
 def test_a_script_without_its_arguments_prints_its_usage(script, argv):

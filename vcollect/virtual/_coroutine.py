@@ -26,15 +26,20 @@ class Cancelled(BaseException):
     """Unwinds a rank whose run has failed. Not an ``Exception``, so that ordinary handlers let it pass."""
 
 
+class Interrupted(Cancelled, KeyboardInterrupt):
+    """Unwinds a rank after Ctrl-C, which the rank's handlers of ``KeyboardInterrupt`` see."""
+
+
 class Coroutine:
     """Runs ``body``, which handles its own errors, only while its owner is inside `resume` or `cancel`."""
 
     def __init__(self, body: Callable[[], None]) -> None:
         self.finished = False
+        self.running = False
         self._body: Callable[[], None] | None = body
         self._started = False
-        self._running = False
         self._cancelled = False
+        self._cancellation = Cancelled
         self._to_body: SimpleQueue[None] = SimpleQueue()
         self._to_owner: SimpleQueue[None] = SimpleQueue()
         # Set only while the thread runs the body, so that an interrupt cannot hit the thread's next job.
@@ -42,17 +47,20 @@ class Coroutine:
         self._thread_id_lock = threading.Lock()
 
     def resume(self, timeout: float | None) -> bool:
-        """Run the body until it pauses or finishes. False if it still runs after ``timeout`` seconds."""
-        self._running = True
-        if self._started:
-            self._to_body.put(None)
-        else:
+        """Run the body until it pauses or finishes. False if it still runs after ``timeout`` seconds.
+
+        After that, another call goes on waiting.
+        """
+        if not self._started:
             inbox = _take_thread()
-            self._started = True
+            self._started = self.running = True
             inbox.put(self)
+        elif not self.running:
+            self.running = True
+            self._to_body.put(None)
         if not self._hear_back(timeout):
             return False
-        self._running = False
+        self.running = False
         return True
 
     def pause(self) -> None:
@@ -64,26 +72,31 @@ class Coroutine:
 
     def raise_if_cancelled(self) -> None:
         if self._cancelled:
-            raise Cancelled
+            raise self._take_cancellation()
 
-    def cancel(self) -> None:
-        """Raise `Cancelled` in the body, and wait for it to unwind.
+    def cancel(self, cancellation: type[Cancelled]) -> None:
+        """Raise ``cancellation`` in the body, and wait for it to unwind.
 
         A body that is blocked in native code cannot be stopped. It is left behind, and unwinds when the
         blocking call returns.
         """
-        self._cancelled = True
+        self._cancelled, self._cancellation = True, cancellation
         if not self._started:
             self._body = None
             return
         self._to_body.put(None)
-        if self._running or not self._join():
+        if self.running or not self._join():
             self._interrupt()
             self._join()
 
     def frame(self) -> FrameType | None:
         """The innermost frame of the body, if it has started and not finished."""
         return None if self._thread_id is None else sys._current_frames().get(self._thread_id)
+
+    def _take_cancellation(self) -> type[Cancelled]:
+        # Only once, or a loop that catches ``KeyboardInterrupt`` would never end.
+        cancellation, self._cancellation = self._cancellation, Cancelled
+        return cancellation
 
     def _hear_back(self, timeout: float | None) -> bool:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
@@ -104,14 +117,19 @@ class Coroutine:
         with self._thread_id_lock:
             if self._thread_id is not None:
                 thread = ctypes.c_ulong(self._thread_id)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Cancelled))
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    thread, ctypes.py_object(self._take_cancellation())
+                )
 
     def _execute(self) -> None:
+        tracer = sys.gettrace()
         try:
             self._thread_id = threading.get_ident()
             if self._body is not None and not self._cancelled:
                 self._body()
         finally:
+            if sys.gettrace() is not tracer:  # a debugger would go on to stop in the thread's next job
+                sys.settrace(tracer)
             with self._thread_id_lock:
                 self._thread_id = None
 

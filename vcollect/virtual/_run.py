@@ -18,7 +18,9 @@ from ._endpoint import Endpoint
 from ._group import VirtualGroup
 from ._matching import Matcher
 from ._scheduler import Rank, Scheduler, current_rank
+from ._slot import Slot
 from ._state import RankStates
+from ._store import cooperative_stores
 
 T = TypeVar("T")
 
@@ -46,7 +48,7 @@ def run(
         args: Positional arguments of ``fn``, as a tuple or a list.
         kwargs: Keyword arguments of ``fn``.
         timeout: Seconds that the whole run may take. Mismatches and deadlocks are found without it; it is
-            for a rank that loops forever, or blocks outside a collective.
+            for a rank that loops forever, or blocks on something other than a collective or a store.
 
     Raises:
         CollectiveMismatch: The ranks of a group disagree on a collective.
@@ -62,13 +64,15 @@ def run(
         [3.0, 3.0, 3.0]
     """
     _check_arguments(fn, world_size, args, kwargs, timeout)
-    with _exclusive():
+    with exclusive():
         programs = [_bind(fn, args, kwargs or {}) for _ in range(world_size)]
-        return _run_world(programs, None if timeout is None else float(timeout))
+        return run_world(programs, None if timeout is None else float(timeout))
 
 
-def _run_world(programs: Sequence[Callable[[], T]], timeout: float | None) -> list[T]:
-    """Run each program as one rank. A program initialises the default group itself."""
+def run_world(
+    programs: Sequence[Callable[[], T]], timeout: float | None, slots: Sequence[Slot] = ()
+) -> list[T]:
+    """Run each program as one rank, with its own value of ``slots``. It sets up its own groups."""
     _torch_internals.self_check()
     size = len(programs)
     matcher, store, results = Matcher(), dist.HashStore(), {}
@@ -84,8 +88,8 @@ def _run_world(programs: Sequence[Callable[[], T]], timeout: float | None) -> li
             results[rank.index] = context.copy().run(programs[rank.index])
             endpoint.drain()
 
-    states = RankStates(size)
-    with _torch_internals.virtualized():
+    states = RankStates(size, slots)
+    with _torch_internals.virtualized(), cooperative_stores():
         try:
             Scheduler(size, body, before_turn=states.install).run(timeout, matcher.explain_stall)
         finally:
@@ -112,7 +116,8 @@ def _bind(fn: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 @contextlib.contextmanager
-def _exclusive() -> Iterator[None]:
+def exclusive() -> Iterator[None]:
+    """Hold the process for one run."""
     if current_rank() is not None:
         raise RuntimeError("virtual runs cannot be nested; use dist.new_group to split the ranks of this one")
     if not _run_lock.acquire(blocking=False):

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
+import math
+import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 
 from . import _faults
-from ._coroutine import Cancelled, Coroutine
+from ._coroutine import Cancelled, Coroutine, Interrupted
+
+# A rank is named in the log when its turn outlasts this many seconds, and then idles for as many again.
+IDLE_TIME = 15.0
+
+# Seconds between looks at conditions that something outside the run may fulfil.
+_POLL_INTERVAL = 0.005
 
 
 class _ThisThread(threading.local):
@@ -25,18 +37,31 @@ def current_rank() -> Rank | None:
 
 
 class Rank:
-    """One rank's place in the schedule. Apart from `wake`, only its own thread calls its methods."""
+    """One rank's place in the schedule. Others only ask its status, `wake` it and `interrupt` it."""
 
     def __init__(self, index: int, scheduler: Scheduler, body: Callable[[Rank], None]) -> None:
         self.index = index
         self.awaited: object | None = None
         self.coroutine = Coroutine(functools.partial(self._main, body))
         self._scheduler = scheduler
+        self._interrupts: deque[Callable[[], object]] = deque()
 
     def wait_for(self, awaited: object) -> None:
         """Hand over until someone calls `wake` with ``awaited``, whose ``str`` describes it in reports."""
         self.awaited = awaited
-        self.coroutine.pause()
+        self._pause()
+
+    def wait_until(self, condition: Callable[[], bool], awaited: object, deadline: float | None) -> None:
+        """Hand over until ``condition`` holds, or no rank can run and the monotonic ``deadline`` is past.
+
+        Without a deadline only ranks can fulfil the condition, so the wait can be part of a deadlock.
+        """
+        # A rank that runs before this one can undo the condition, as by emptying a queue.
+        while not condition():
+            self._scheduler.watches[self] = condition, deadline
+            self.wait_for(awaited)
+            if self._scheduler.watches.pop(self, None):  # still there if the deadline woke this rank
+                return
 
     def wake(self, awaited: object) -> None:
         """Queue this rank if ``awaited`` is what it waits for."""
@@ -46,10 +71,18 @@ class Rank:
 
     def pass_turn(self) -> None:
         """Let every rank that is ready run first."""
+        self._scheduler.check_watches()
         if self._scheduler.ready:
             self._scheduler.ready.append(self)
-            self.coroutine.pause()
+            self._pause()
         self.coroutine.raise_if_cancelled()
+
+    def interrupt(self, handler: Callable[[], object]) -> None:
+        """Call ``handler`` while the process has this rank's state: now, or when its next turn starts."""
+        if self.coroutine.running:
+            handler()
+        else:
+            self._interrupts.append(handler)
 
     def fail_run(self, error: BaseException) -> None:
         """End the run with ``error``, which no rank can catch. This rank continues only to unwind."""
@@ -61,8 +94,27 @@ class Rank:
             return "returned"
         if self.awaited is not None:
             return f"waits in {self.awaited}"
-        frame = self.coroutine.frame()
-        return "has not started" if frame is None else f"is at {_faults.call_site(frame)}"
+        if not (stack := self._stack()):
+            return "has not started"
+        # A block on a queue or an event is inside the standard library, whose line would tell nothing.
+        outside = (frame for frame, package in stack if package not in sys.stdlib_module_names)
+        return f"is at {_faults.call_site(next(outside, None))}"
+
+    def in_debugger(self) -> bool:
+        return any(package == "bdb" for _, package in self._stack())
+
+    def _stack(self) -> list[tuple[FrameType, str]]:
+        """The frames from the innermost out, each with the top-level package of its code."""
+        innermost = self.coroutine.frame()
+        frames = traceback.walk_stack(innermost) if innermost else ()
+        return [(frame, frame.f_globals.get("__name__", "").partition(".")[0]) for frame, _ in frames]
+
+    def _pause(self) -> None:
+        try:
+            self.coroutine.pause()
+        finally:
+            while self._interrupts:
+                self._interrupts.popleft()()
 
     def _main(self, body: Callable[[Rank], None]) -> None:
         try:
@@ -87,6 +139,7 @@ class Scheduler:
     def __init__(self, size: int, body: Callable[[Rank], None], before_turn: Callable[[int], None]) -> None:
         self.ranks = [Rank(index, self, body) for index in range(size)]
         self.ready = deque(self.ranks)
+        self.watches: dict[Rank, tuple[Callable[[], bool], float | None]] = {}
         self._before_turn = before_turn
         self._failure: BaseException | None = None
         self._over = False
@@ -99,34 +152,82 @@ class Scheduler:
         self._over, self._failure = True, error
         return True
 
+    def check_watches(self) -> None:
+        """Wake the ranks in `Rank.wait_until` whose condition holds."""
+        for rank, (condition, _) in list(self.watches.items()):
+            with contextlib.suppress(Exception):  # the rank tries again, and gets the error itself
+                if not condition():
+                    continue
+            del self.watches[rank]
+            rank.wake(rank.awaited)
+
     def run(self, timeout: float | None, explain_stall: Callable[[list[Rank]], Exception]) -> None:
         """Return when every rank has returned. Otherwise unwind them all, and raise the first failure."""
+        cancellation = Cancelled
         try:
             self._take_turns(timeout)
             if self._failure is not None:
                 raise self._failure
             if not all(rank.coroutine.finished for rank in self.ranks):
                 raise explain_stall(self.ranks)
+        except KeyboardInterrupt as interrupt:
+            cancellation = Interrupted
+            if interrupt is not self._failure:
+                vars(interrupt).setdefault("__notes__", []).append(self._report("the run was interrupted"))
+            raise
         finally:
-            self._unwind()
+            self._unwind(cancellation)
 
     def _take_turns(self, timeout: float | None) -> None:
-        start = time.monotonic()
-        while self.ready and not self._over:
+        end = time.monotonic() + (timeout or math.inf)
+        while not self._over and (self.ready or self._await_watches(end)):
             rank = self._current = self.ready.popleft()
             self._before_turn(rank.index)
-            left = None if timeout is None else timeout - (time.monotonic() - start)
-            if (left is not None and left <= 0) or not rank.coroutine.resume(left):
+            if not self._give_turn(rank, end):
                 headline = f"the run took more than {timeout} s, and it is the turn of rank {rank.index}"
-                states = {each.index: each.status() for each in self.ranks}
-                self.fail(TimeoutError(_faults.report(headline, states)))
+                self.fail(TimeoutError(self._report(headline)))
 
-    def _unwind(self) -> None:
+    def _give_turn(self, rank: Rank, end: float) -> bool:
+        """Run ``rank`` until it hands over. False if the time is up first."""
+        cpu_time, named = None, False
+        while (left := end - time.monotonic()) > 0:
+            if rank.coroutine.resume(min(left, IDLE_TIME)):
+                return True
+            before, cpu_time = cpu_time, time.process_time()
+            idle = before is not None and left > IDLE_TIME and cpu_time - before < IDLE_TIME / 10
+            # Not an error, since the rank may wait for a download. But a run must not hang in silence.
+            if idle and not named and not rank.in_debugger():
+                headline = f"virtual rank {rank.index} is blocked, and no other rank can run meanwhile"
+                logging.getLogger("vcollect").warning(self._report(headline))
+                named = True
+        return False
+
+    def _await_watches(self, end: float) -> bool:
+        """With no rank ready, wait until a watching one is. False if none ever will be."""
+        while True:
+            self.check_watches()
+            deadlines = {rank: at for rank, (_, at) in self.watches.items() if at is not None}
+            if self.ready or not deadlines:
+                return bool(self.ready)
+            first = min(deadlines, key=deadlines.__getitem__)
+            if time.monotonic() >= end:
+                self.ready.append(first)  # still waiting, for the report of the timeout
+                return True
+            if time.monotonic() >= deadlines[first]:
+                first.wake(first.awaited)
+                return True
+            time.sleep(_POLL_INTERVAL)
+
+    def _report(self, headline: str) -> str:
+        return _faults.report(headline, {rank.index: rank.status() for rank in self.ranks})
+
+    def _unwind(self, cancellation: type[Cancelled]) -> None:
         self._over, self._failure = True, None
         # The current rank may still be running, so it has to stop before another rank's state goes in.
-        self._current.coroutine.cancel()
+        self._current.coroutine.cancel(cancellation)
         for rank in self.ranks:
             if rank is not self._current and not rank.coroutine.finished:
                 self._before_turn(rank.index)
-                rank.coroutine.cancel()
+                rank.coroutine.cancel(cancellation)
             rank.awaited = None
+        self.watches.clear()

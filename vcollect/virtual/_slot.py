@@ -1,8 +1,9 @@
-"""How to read and write one piece of process-wide state."""
+"""How to read, write and replace one piece of process-wide state."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -19,3 +20,13 @@ def attributes(owner: object, *names: str) -> Slot:
     """A slot for the bindings of some attributes of a module or an object, as a dictionary."""
     namespace = vars(owner)
     return Slot(lambda: {name: namespace[name] for name in names}, namespace.update)
+
+
+@contextlib.contextmanager
+def patched(owner: object, **replacements: object) -> Iterator[None]:
+    """Rebind attributes of a module, a class or an object for the length of a ``with`` block."""
+    with contextlib.ExitStack() as undo:
+        for name, replacement in replacements.items():
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, replacement)
+        yield

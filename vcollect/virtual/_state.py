@@ -7,7 +7,7 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from ._slot import Slot, attributes
 class RankStates:
     """Every rank's values of every slot, and the caller's."""
 
-    def __init__(self, world_size: int) -> None:
-        self._slots = [*_python_slots(world_size), *_torch_slots(), *_torch_internals.slots()]
+    def __init__(self, world_size: int, more_slots: Iterable[Slot]) -> None:
+        self._slots = [*_python_slots(world_size), *_torch_slots(), *_torch_internals.slots(), *more_slots]
         self._callers = self._read()
         self._ranks = [
             [slot.initial(value, rank) for slot, value in zip(self._slots, self._callers, strict=True)]

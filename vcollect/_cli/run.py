@@ -1,0 +1,87 @@
+"""`vcollect run`: run a program written for torchrun on virtual ranks."""
+
+import argparse
+import contextlib
+import math
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import vcollect as vc
+from vcollect._cli.errors import UsageError
+from vcollect._cli.options import positive_int
+from vcollect.virtual._script import run_script
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run a program written for torchrun on virtual ranks, in one process",
+        usage="%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARGUMENT...]",
+        description="Run a program as torchrun would, but with every rank in this process, one at a time. "
+        "It may ask for NCCL or gloo, and every CUDA index means the same GPU.",
+        epilog="Exit code: 0 if every rank succeeds, 1 for any failure or Ctrl-C, 2 for bad usage.",
+        allow_abbrev=False,  # or the program's own options could be refused as ambiguous
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "-n",
+        "--nproc-per-node",
+        metavar="N",
+        type=positive_int,
+        default=1,
+        help="the number of ranks (default: 1)",
+    )
+    parser.add_argument("-m", "--module", action="store_true", help="run a module, as 'python -m' does")
+    parser.add_argument("--prefix", action="store_true", help="start each line of output with '[rankN]: '")
+    parser.add_argument("--trace", action="store_true", help="end with a table of the collectives, on stderr")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        help="fail if the whole run takes longer, and say where each rank is (default: no limit)",
+    )
+    parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
+    if not argv:
+        raise UsageError("name a script, or a module after -m")
+    if not args.module and not Path(argv[0]).exists():
+        raise UsageError(f"{argv[0]}: no such file")
+    code = 0
+    with vc.virtual.trace() if args.trace else contextlib.nullcontext() as record:
+        try:
+            run_script(
+                argv, args.nproc_per_node, is_module=args.module, prefix=args.prefix, timeout=args.timeout
+            )
+        except BaseException as error:
+            sys.stdout.flush()  # so that the report comes last where both streams go to one file
+            _print_failure(error)
+            code = 1  # as torchrun, whatever the rank's own code
+    if record is not None:
+        sys.stdout.flush()
+        print(record.summary(), file=sys.stderr)
+    return code
+
+
+def _print_failure(error: BaseException) -> None:
+    if isinstance(error, SystemExit):
+        print(f"vcollect run: {error}", file=sys.stderr)
+        return
+    # The traceback starts in the program. A fault of the whole run, such as a deadlock, is left with none.
+    frames = error.__traceback__
+    launchers = (f"{vc.__name__}.", runpy.__name__)
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(launchers):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")

@@ -1,0 +1,97 @@
+"""Gives each rank of a script its own copy of the script's own modules. Installed packages stay shared."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib.abc
+import logging
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from . import _script_internals
+from ._scheduler import current_rank
+from ._slot import Slot, patched
+
+
+class OwnModules(importlib.abc.MetaPathFinder):
+    """Watches imports, to learn which modules are the script's.
+
+    Those are the package of the program, and whatever else is first imported during the run from outside
+    the standard library and the folders that packages are installed in.
+    """
+
+    def __init__(self, folder: Path, package: str | None) -> None:
+        self._package = package
+        self._names = {"__main__"}
+        self._is_own_folder = {folder: True}
+        # A rank can hand over halfway through an import, so the lock that it holds has to go with it.
+        self._tables = (sys.modules, _script_internals.import_locks(), logging.root.manager.loggerDict)
+        self._exit_handlers: dict[int, contextlib.ExitStack] = {}
+
+    def slot(self) -> Slot:
+        return Slot(self._read, self._write, lambda callers, rank: [{} for _ in self._tables])
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        register = atexit.register
+
+        def register_for_rank(handler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            rank = current_rank()
+            if rank is None or sys._getframe(1).f_globals.get("__name__") not in self._names:
+                return register(handler, *args, **kwargs)
+            return self.exit_handlers(rank.index).callback(handler, *args, **kwargs)
+
+        sys.meta_path.insert(0, self)
+        try:
+            with patched(atexit, register=register_for_rank):
+                yield
+        finally:
+            sys.meta_path.remove(self)
+
+    def exit_handlers(self, rank: int) -> contextlib.ExitStack:
+        """What the modules gave to ``atexit`` on ``rank``. It has to run while that rank's groups exist."""
+        return self._exit_handlers.setdefault(rank, contextlib.ExitStack())
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name == self._package or name.partition(".")[0] in self._names:
+            self._names.add(name)
+        elif path is None and name not in sys.modules:
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                if (spec := finder.find_spec(name, path, target)) is not None:
+                    if self._is_own(spec):
+                        self._names.add(name)
+                    return spec
+        return None
+
+    def _is_own(self, spec: ModuleSpec) -> bool:
+        places = spec.submodule_search_locations or [spec.origin if spec.has_location else None]
+        folders = [Path(place).resolve().parent for place in places if place]
+        for folder in folders:
+            if folder not in self._is_own_folder:
+                self._is_own_folder[folder] = not _holds_installed_code(folder)
+        return bool(folders) and all(self._is_own_folder[folder] for folder in folders)
+
+    def _read(self) -> list[dict[str, Any]]:
+        return [{name: table[name] for name in self._names if name in table} for table in self._tables]
+
+    def _write(self, entries: list[dict[str, Any]]) -> None:
+        for table, own in zip(self._tables, entries, strict=True):
+            for name in self._names - own.keys():
+                table.pop(name, None)
+            table.update(own)
+
+
+def _holds_installed_code(folder: Path) -> bool:
+    return (
+        folder.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+        or not {"site-packages", "dist-packages"}.isdisjoint(folder.parts)
+        or any(folder.glob("*.dist-info"))  # as after `pip install --target`
+    )

@@ -1,0 +1,107 @@
+"""Runs a program written for torchrun on virtual ranks, each as if it had an interpreter to itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from . import _torch_internals
+from ._one_gpu import OneGpu
+from ._own_modules import OwnModules
+from ._prefix import prefixed_output
+from ._run import exclusive, run_world
+from ._signals import Signals
+from ._slot import Slot, attributes, patched
+
+
+def run_script(
+    argv: Sequence[str], world_size: int, *, is_module: bool, prefix: bool, timeout: float | None
+) -> None:
+    """Run ``python *argv``, or ``python -m *argv``, on every rank.
+
+    Raises:
+        SystemExit: A rank exited with a failure, or the job got a signal. The message says which.
+        BaseException: What `run` raises.
+    """
+    program = argv[0] if is_module else str(Path(argv[0]).absolute())
+    folder = Path.cwd() if is_module else Path(program).resolve().parent
+    modules = OwnModules(folder, package=program.partition(".")[0] if is_module else None)
+    signals = Signals(world_size)
+    gpu = _one_gpu()
+
+    def main(rank: int) -> None:
+        os.environ.update(_torchrun_environment(rank, world_size))
+        sys.argv = list(argv)
+        with gpu or contextlib.nullcontext(), _exit_status(rank), modules.exit_handlers(rank):
+            if is_module:
+                runpy.run_module(program, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(program, run_name="__main__")
+
+    try:
+        with (
+            exclusive(),
+            patched(sys, path=[str(folder), *sys.path]),
+            modules.watching(),
+            signals.forwarding(),
+            gpu.elsewhere() if gpu else contextlib.nullcontext(),
+            prefixed_output() if prefix else contextlib.nullcontext(),
+        ):
+            programs = [functools.partial(main, rank) for rank in range(world_size)]
+            run_world(programs, timeout, [modules.slot(), *_interpreter_slots()])
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if signals.received is None:
+            raise
+        notes = getattr(stop, "__notes__", [])
+        raise SystemExit("\n".join([f"stopped by {signals.received.name}", *notes])) from None
+    if signals.received is not None:
+        raise SystemExit(f"stopped by {signals.received.name}")
+
+
+def _one_gpu() -> OneGpu | None:
+    return OneGpu(torch.cuda.current_device()) if _torch_internals.cuda_is_usable() else None
+
+
+@contextlib.contextmanager
+def _exit_status(rank: int) -> Iterator[None]:
+    """Let a rank that exits with success end alone. Any other exit ends the job."""
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code is not None and stop.code != 0:
+            how = f"with code {stop.code:d}" if isinstance(stop.code, int) else f"with: {stop.code}"
+            raise SystemExit(f"rank {rank} exited {how}") from None
+
+
+def _torchrun_environment(rank: int, world_size: int) -> dict[str, str]:
+    """What torchrun sets on one node, besides the variables that every virtual rank has."""
+    return {
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "ROLE_RANK": str(rank),
+        "ROLE_WORLD_SIZE": str(world_size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "29500",  # nothing listens there
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_RUN_ID": "none",
+    }
+
+
+def _interpreter_slots() -> Iterator[Slot]:
+    yield attributes(sys, "argv")
+    yield Slot(os.getcwd, os.chdir, comparable=True)
+    # Scripts set up logging by rank, often to silence all but the first.
+    yield Slot(lambda: logging.root.level, logging.root.setLevel, comparable=True)
+    yield attributes(logging.root, "handlers")._replace(
+        initial=lambda callers, rank: {"handlers": list(callers["handlers"])}
+    )
