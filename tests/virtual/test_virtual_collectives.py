@@ -160,6 +160,33 @@ def test_reduce_scatter_gives_each_rank_its_slice(name, width, device):
     assert_close(run(fn, 3, (whole,)), list(whole.amax(0)))
 
 
+def test_lists_may_hold_pieces_of_different_sizes(device):
+    def fn(whole):
+        rank, gathered = dist.get_rank(), torch.empty_like(whole[0])
+        pieces = whole[rank].split([1, 0, 3])
+        own = torch.empty_like(pieces[rank])
+        dist.reduce_scatter(own, list(pieces))
+        dist.all_gather(list(gathered.split([1, 0, 3])), own)
+        return gathered
+
+    whole = rows(3, 4, device=device)
+    assert_close(run(fn, 3, (whole,)), [whole.sum(0)] * 3)
+
+
+def test_coalesced_calls_share_one_handle(device):
+    def fn(whole):
+        mine = whole[dist.get_rank()]
+        with dist._coalescing_manager(device=torch.device(device), async_ops=True) as batch:
+            dist.all_reduce(mine[0])
+            dist.all_reduce(mine[1])
+            dist.broadcast(mine[2], 1, async_op=True)
+        batch.wait()
+        return mine
+
+    whole = rows(2, 3, 2, device=device)
+    assert_close(run(fn, 2, (whole,)), [torch.cat([whole.sum(0)[:2], whole[1, 2:]])] * 2)
+
+
 def test_all_to_all_transposes(device):
     def fn(whole):
         listed, single = torch.empty_like(whole[0]), torch.empty_like(whole[0])

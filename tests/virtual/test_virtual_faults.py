@@ -93,17 +93,82 @@ def test_a_rank_cannot_swallow_a_mismatch():
     assert "shape" in report_of(CollectiveMismatch, fn, 2)[0]
 
 
-@pytest.mark.parametrize("async_op", [False, True])
-def test_a_rank_that_returns_early_is_a_deadlock(async_op):
+@pytest.mark.parametrize(("async_op", "state"), [(False, "waits in"), (True, "returned without waiting for")])
+def test_a_rank_that_returns_early_is_a_deadlock(async_op, state):
     def fn():
         if dist.get_rank() != 1:
             dist.barrier(async_op=async_op)
 
     assert report_of(Deadlock, fn, 3) == [
         "no rank can continue:",
-        f"  ranks 0, 2: waits in barrier() on group 0 (ranks 0-2) at {site(fn, 'barrier')}",
+        f"  ranks 0, 2: {state} barrier() on group 0 (ranks 0-2) at {site(fn, 'barrier')}",
         "  rank 1: returned",
     ]
+
+
+@pytest.mark.parametrize("default_device", [None, "cpu"])
+def test_async_work_that_is_never_waited_for_fails_the_run(default_device):
+    def fn():
+        torch.set_default_device(default_device)
+        works = [dist.broadcast(torch.ones(1), 0, async_op=True) for _ in range(3)]
+        for work in works if dist.get_rank() == 1 else ():
+            work.wait()
+
+    call = "broadcast(shape=[1], dtype=float32, device=cpu, root=0) on group 0 (ranks 0-2)"
+    assert report_of(RuntimeError, fn, 3) == [
+        "async work was never waited for:",
+        f"  ranks 0, 2: returned without waiting for {call} at {site(fn, 'dist.broadcast')}, and 2 more",
+        "  rank 1: returned",
+    ]
+
+
+def test_polling_for_what_never_comes_is_a_deadlock():
+    def fn():
+        if dist.get_rank() > 0:
+            work = dist.irecv(torch.ones(1))
+            while not work.is_completed():
+                pass
+
+    assert report_of(Deadlock, fn, 3)[2].startswith("  ranks 1, 2: waits in recv(numel=1, ")
+
+
+@pytest.mark.parametrize(("term", "buffer"), [("numel", torch.ones(3)), ("dtype", torch.ones(2).int())])
+def test_a_message_must_fit_its_receiver(term, buffer):
+    def fn():
+        if dist.get_rank() == 0:
+            dist.recv(buffer, 1)
+        else:
+            dist.send(torch.ones(2), 0)
+
+    headline, sender, receiver = report_of(CollectiveMismatch, fn, 2)
+    assert headline == f"in a message on group 0 (ranks 0, 1), the ranks disagree on {term}:"
+    assert sender == f"  rank 1: send(numel=2, dtype=float32, device=cpu, dst=0, tag=0) at {site(fn, 'send')}"
+    assert receiver.endswith(f"src=1, tag=0) at {site(fn, 'recv')}")
+
+
+def test_a_ring_of_512_sends_is_a_deadlock_of_a_few_lines():
+    def fn():
+        if dist.get_rank() == 300:
+            dist.barrier()
+        dist.send(torch.ones(1), (dist.get_rank() + 1) % 512)
+
+    world = "on group 0 (ranks 0-511) at"
+    send = "waits in send(numel=1, dtype=float32, device=cpu"
+    assert report_of(Deadlock, fn, 512)[1:] == [
+        *(f"  rank {r}: {send}, dst={r + 1}, tag=0) {world} {site(fn, 'send')}" for r in range(3)),
+        "  ranks 3-299, 301-511: likewise, with other numbers",
+        f"  rank 300: waits in barrier() {world} {site(fn, 'barrier')}",
+    ]
+
+
+def test_long_lists_of_ranks_and_sizes_are_abridged():
+    def fn():
+        x = torch.ones(32, 1 + dist.get_rank() % 2)
+        dist.all_to_all_single(x.clone(), x)
+
+    _, even, odd = report_of(CollectiveMismatch, fn, 32)
+    assert even.startswith("  ranks 0, 2, 4, 6, ..., 30 (16 in all): all_to_all_single(")
+    assert "sends=[2, 2, 2, 2, ..., 2]" in odd
 
 
 def test_a_cycle_of_waits_is_a_deadlock():
@@ -258,10 +323,11 @@ def test_bad_arguments_of_run(arguments, error_type, message):
     ("call", "message"),
     [
         (lambda x: dist.all_gather([x], x), "got 1 output tensors"),
-        (lambda x: dist.all_gather([x, x[:1]], x), "has 1 elements .* expected 3"),
+        (lambda x: dist.all_gather([x[:1], x], x), "has 1 elements .* expected 3"),
         (lambda x: dist.all_to_all_single(x, x), "3 rows do not split evenly over 2 ranks"),
         (lambda x: dist.all_reduce(x, dist.ReduceOp.BOR), "expected an integer dtype"),
         (lambda x: dist.broadcast(x, group_src=2), "the root is 2"),
+        (lambda x: dist.isend(x, group_dst=2), "the peer is 2"),
     ],
 )
 def test_a_bad_argument_of_a_collective_raises_on_its_rank_and_the_group_goes_on(call, message):
@@ -277,10 +343,9 @@ def test_a_bad_argument_of_a_collective_raises_on_its_rank_and_the_group_goes_on
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: dist.send(x, 1),
-        lambda x: dist.recv(x),
-        lambda x: dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1)]),
         lambda x: dist.all_reduce(x.to_sparse()),
+        lambda x: dist.all_reduce(x.to("meta")),
+        lambda x: dist.group.WORLD._get_backend(x.device).options,
     ],
 )
 def test_what_is_not_supported_says_so(call):

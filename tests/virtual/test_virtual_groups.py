@@ -85,6 +85,20 @@ def test_dtensor_values_and_gradients_on_uneven_shards(world_size, device):
     assert_close(run(fn, world_size, (whole,)), [(whole.square() + 1, 2 * whole)] * world_size)
 
 
+def test_the_all_to_all_that_dtensor_uses_on_a_gpu(device):
+    def fn(whole):
+        rows = whole.chunk(2)[dist.get_rank()]
+        return torch.ops._dtensor.shard_dim_alltoall(rows, 0, 1, dist.group.WORLD.group_name)
+
+    whole = torch.arange(24.0, device=device).view(4, 6)
+    assert_close(run(fn, 2, (whole,)), list(whole.chunk(2, 1)))
+
+
+def test_a_collective_refuses_a_dtensor():
+    with pytest.raises(TypeError, match="got a DTensor"):
+        run(lambda: dist.all_reduce(DTensor.from_local(torch.ones(1), init_device_mesh("cpu", (2,)))), 2)
+
+
 def test_no_two_ranks_or_runs_have_equal_meshes():
     meshes = [mesh for _ in range(2) for mesh in run(init_device_mesh, 2, ("cpu", (2,)))]
     assert len(set(meshes)) == 4

@@ -1,4 +1,4 @@
-"""What each collective checks and computes, with no notion of threads or of who arrives when.
+"""What each collective or message checks and computes, with no notion of threads or of who arrives when.
 
 Each public function takes one rank's arguments, raises if they are wrong in themselves, and returns that
 rank's `Share` of the collective. Ranks and roots are numbered within the group.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._faults import unsupported
+from ._faults import abridge, unsupported
 
 Tensors = Sequence[Tensor]
 
@@ -38,7 +38,7 @@ class Reduction(NamedTuple):
     factor: float | Tensor | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Share:
     """One rank's part in a collective."""
 
@@ -51,10 +51,39 @@ class Share:
     combine: Callable[[Sequence[Tensors]], Sequence[Tensors]]
     # Shown in reports, and free to differ between ranks.
     details: dict[str, object] = field(default_factory=dict)
+    # What a trace describes, where that is not the inputs or else the outputs.
+    subject: Tensors = ()
 
     def __str__(self) -> str:
-        fields = ", ".join(f"{label}={value}" for label, value in (self.terms | self.details).items())
+        fields = ", ".join(f"{label}={_show(value)}" for label, value in (self.terms | self.details).items())
         return f"{self.name}({fields})"
+
+
+def _show(term: object) -> str:
+    """Terms become text only for a report: formatting them costs more than a small collective."""
+    if isinstance(term, (torch.Size, list)):
+        return f"[{', '.join(abridge([str(number) for number in term]))}]"
+    if isinstance(term, tuple):  # one value per tensor
+        return " ".join(abridge([_show(each) for each in term]))
+    return str(term).removeprefix("torch.")
+
+
+def send(tensor: Tensor, destination: int, tag: int) -> Share:
+    """``destination`` is a global rank, for reports."""
+    return _message("send", [tensor], [], {"dst": destination, "tag": tag})
+
+
+def recv(tensor: Tensor, source: int | None, tag: int) -> Share:
+    """``source`` is a global rank, for reports, or None for any."""
+    return _message("recv", [], [tensor], {"src": "any" if source is None else source, "tag": tag})
+
+
+def _message(name: str, inputs: Tensors, outputs: Tensors, details: dict[str, object]) -> Share:
+    (tensor,) = inputs or outputs
+    terms = _layout(name, [tensor])
+    # Shapes may differ: torch's own pipelining receives a scalar into a vector.
+    del terms["shape"]
+    return Share(name, {"numel": tensor.numel()} | terms, inputs, outputs, lambda sent: sent, details)
 
 
 def barrier() -> Share:
@@ -88,10 +117,18 @@ def reduce(tensors: Tensors, rank: int, size: int, root: int, reduction: Reducti
     return Share("reduce", terms, _premultiply(tensors, reduction), tensors if rank == root else (), combine)
 
 
-def all_gather(outputs: Tensors, tensor: Tensor, size: int) -> Share:
-    terms = _layout("all_gather", [tensor])
-    _check_list("all_gather", "output", outputs, tensor, size)
+def all_gather(outputs: Tensors, tensor: Tensor, rank: int, size: int) -> Share:
+    terms = _ragged_layout("all_gather", "output", outputs, tensor, rank, size)
     return Share("all_gather", terms, [tensor], outputs, lambda sent: [[each[0] for each in sent]] * size)
+
+
+def all_gather_coalesced(outputs: Sequence[Tensors], inputs: Tensors, size: int) -> Share:
+    name = "all_gather_coalesced"
+    terms = _layout(name, inputs)
+    for column, tensor in zip(zip(*outputs, strict=True), inputs, strict=True):
+        _check_list(name, "output", column, tensor, size)
+    flat = [output for row in outputs for output in row]
+    return Share(name, terms, inputs, flat, lambda sent: [[t for row in sent for t in row]] * size)
 
 
 def all_gather_single(outputs: Tensors, inputs: Tensors, size: int) -> Share:
@@ -123,9 +160,9 @@ def scatter(output: Tensor, inputs: Tensors, rank: int, size: int, root: int) ->
     return Share("scatter", terms, inputs, [output], lambda sent: [[piece] for piece in sent[root]])
 
 
-def reduce_scatter(output: Tensor, inputs: Tensors, size: int, reduction: Reduction) -> Share:
-    terms = _layout("reduce_scatter", [output]) | _op("reduce_scatter", reduction, inputs)
-    _check_list("reduce_scatter", "input", inputs, output, size)
+def reduce_scatter(output: Tensor, inputs: Tensors, rank: int, size: int, reduction: Reduction) -> Share:
+    terms = _ragged_layout("reduce_scatter", "input", inputs, output, rank, size)
+    terms |= _op("reduce_scatter", reduction, inputs)
 
     def combine(sent: Sequence[Tensors]) -> Sequence[Tensors]:
         flat = [[piece.view(-1) for piece in pieces] for pieces in sent]
@@ -169,7 +206,9 @@ def all_to_all_single(
 ) -> Share:
     outputs = _split_rows("output", output, output_splits, size)
     inputs = _split_rows("input", tensor, input_splits, size)
-    return all_to_all(outputs, inputs, size, "all_to_all_single")
+    share = all_to_all(outputs, inputs, size, "all_to_all_single")
+    share.subject = [tensor]
+    return share
 
 
 def _fold(sent: Sequence[Tensors], op: str) -> Tensors:
@@ -210,27 +249,41 @@ def _is_integral(tensor: Tensor) -> bool:
 
 
 def _layout(name: str, tensors: Tensors) -> dict[str, object]:
+    device = tensors[0].device if tensors else None
     for tensor in tensors:
         if tensor.layout != torch.strided:
             raise unsupported(f"{name} of a {tensor.layout} tensor")
-        if tensor.device.type not in ("cpu", "cuda"):
+        if not (tensor.is_cpu or tensor.is_cuda):
             raise unsupported(f"{name} on the device {tensor.device}")
-        if tensor.device != tensors[0].device:
-            raise ValueError(
-                f"{name}: got tensors on {tensors[0].device} and {tensor.device}, expected one device"
-            )
+        if hasattr(tensor, "placements"):
+            raise TypeError(f"{name}: got a DTensor, expected a plain tensor such as its to_local()")
+        if tensor.device != device:
+            raise ValueError(f"{name}: got tensors on {device} and {tensor.device}, expected one device")
     return {
-        "shape": " ".join(str(list(tensor.shape)) for tensor in tensors),
-        "dtype": " ".join(str(tensor.dtype).removeprefix("torch.") for tensor in tensors),
-        "device": tensors[0].device if tensors else None,
+        "shape": tuple([tensor.shape for tensor in tensors]),
+        "dtype": tuple([tensor.dtype for tensor in tensors]),
+        "device": device,
     }
+
+
+def _ragged_layout(
+    name: str, role: str, pieces: Tensors, own: Tensor, rank: int, size: int
+) -> dict[str, object]:
+    """The terms for a list of one piece per rank. NCCL lets their sizes differ, if all ranks know them."""
+    terms = _layout(name, [own])
+    if len(pieces) != size or all(piece.numel() == own.numel() for piece in pieces):
+        _check_list(name, role, pieces, own, size)
+        return terms
+    for member, piece in enumerate(pieces):
+        _check_fits(name, role, piece, own, (own if member == rank else piece).numel())
+    return terms | {"shape": tuple(piece.shape for piece in pieces)}
 
 
 def _op(name: str, reduction: Reduction, tensors: Tensors) -> dict[str, object]:
     if reduction.op not in _FOLDS:
         raise unsupported(f"ReduceOp.{reduction.op}")
-    for tensor in tensors:
-        if reduction.op in ("BAND", "BOR", "BXOR") and not _is_integral(tensor):
+    for tensor in tensors if reduction.op in ("BAND", "BOR", "BXOR") else ():
+        if not _is_integral(tensor):
             raise ValueError(f"{name}: ReduceOp.{reduction.op} got {tensor.dtype}, expected an integer dtype")
     return {"op": reduction.op}
 

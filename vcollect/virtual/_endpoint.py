@@ -1,4 +1,4 @@
-"""A rank's connection to the others: it starts collectives, and tracks them until they are waited for."""
+"""A rank's connection to the others: it starts calls, and tracks them until they are waited for."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 
-from . import _torch_internals, _trace
+from . import _hazards, _torch_internals, _trace
+from ._call import Call, Channel
 from ._collectives import Share
-from ._matching import Call, Channel, Matcher
+from ._matching import Forgotten, Matcher
+from ._messages import Route
 from ._scheduler import Rank, current_rank
 
 
@@ -22,16 +23,18 @@ class Endpoint:
         self.rank = rank
         self.matcher = matcher
         self.closed = False
-        self._outstanding: dict[Call, None] = {}  # an ordered set
+        self._outstanding: dict[Call, _hazards.InputWatch] = {}
 
-    def start(self, channel: Channel, share: Share) -> Work:
-        """Begin a collective without blocking. The inputs are read now."""
+    def start(self, channel: Channel, share: Share, route: Route | None = None) -> Call:
+        """Begin a collective, or a message if it has a route, without blocking. The inputs are read now."""
         self._check_caller()
         call = Call(self.rank, channel, share)
-        _trace.note(self.rank.index, share.name, channel.members, share.inputs or share.outputs, call.site)
-        self._outstanding[call] = None
-        self.matcher.post(call)
-        return Work(self, call)
+        _hazards.check_arguments(call)
+        subject = share.subject or share.inputs or share.outputs
+        _trace.note(self.rank.index, share.name, channel.members, subject, call.site)
+        self._outstanding[call] = _hazards.InputWatch(call, overlaps=bool(self._outstanding))
+        self.matcher.post(call, route)
+        return call
 
     def wait(self, call: Call) -> None:
         """Block until ``call`` is matched, and write its outputs."""
@@ -43,30 +46,37 @@ class Endpoint:
             self.rank.pass_turn()
         else:
             self.rank.wait_for(call)
-        del self._outstanding[call]
-        call.deliver()
+        try:
+            self._outstanding.pop(call).check()
+        finally:  # the warning may be turned into an error
+            call.deliver()
 
     def poll(self, call: Call) -> bool:
         """Whether ``call`` is complete. The others get a turn, or a polling loop would never end."""
         if not call.matched:
             self._check_caller()
             self.rank.pass_turn()
-        if call.matched:
+        # A loop that polls for something that never comes has to end as a deadlock too.
+        if call.matched or self.matcher.polls_in_vain(self.rank):
             self.wait(call)
         return call.matched
 
     def drain(self) -> None:
-        """Wait for all outstanding calls. A rank may return the lazy result of a functional collective."""
+        """Settle the outstanding calls of a rank that has returned. Those of the user's code are a fault."""
         for call in list(self._outstanding):
-            self.wait(call)
-            _torch_internals.release_work(call.share.outputs)
+            # The lazy result of a functional collective may be returned, and DDP's join drops its handles.
+            if call.by_torch:
+                self.wait(call)
+            _torch_internals.release_work(call.share.outputs or call.share.inputs)
+        if self._outstanding:
+            self.rank.wait_for(Forgotten(list(self._outstanding)))
 
     def close(self) -> None:
         """Drop the outstanding calls, and refuse new ones."""
         self.closed = True
         dropped, self._outstanding = self._outstanding, {}
         for call in dropped:
-            _torch_internals.release_work(call.share.outputs)
+            _torch_internals.release_work(call.share.outputs or call.share.inputs)
 
     def _check_caller(self) -> None:
         caller = current_rank()
@@ -82,24 +92,30 @@ class Endpoint:
         raise RuntimeError(f"a process group of virtual rank {self.rank.index} was used {problem}")
 
 
-class Work(dist.Work):
-    """The handle of a collective. Outputs are written only on waiting, so a forgotten wait always shows."""
+class Work(_torch_internals.PythonWork):
+    """The handle of a call, or a batch. Outputs are written only on waiting, so a forgotten wait shows."""
 
-    def __init__(self, endpoint: Endpoint, call: Call) -> None:
+    def __init__(self, endpoint: Endpoint, calls: Sequence[Call]) -> None:
         super().__init__()
         self._endpoint = endpoint
-        self._call = call
+        self._calls = calls
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._endpoint.wait(self._call)
+        for call in self._calls:
+            self._endpoint.wait(call)
         return True
 
     def is_completed(self) -> bool:
-        return self._endpoint.poll(self._call)
+        return all(self._endpoint.poll(call) for call in self._calls)
+
+    def source_rank(self) -> int:
+        if len(self._calls) != 1 or self._calls[0].source is None:
+            raise RuntimeError("only a completed receive has a source rank")
+        return self._calls[0].source
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return list(self._call.share.outputs or self._call.share.inputs)
+        return [tensor for call in self._calls for tensor in call.share.outputs or call.share.inputs]
 
     def get_future(self) -> torch.futures.Future[Sequence[torch.Tensor]]:
         # Torch waits on a future in C++ without handing over, so it must be complete from the start.

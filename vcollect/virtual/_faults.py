@@ -3,29 +3,43 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import FrameType
 
 import torch
+import typing_extensions
 
 _VIRTUAL = f"{Path(__file__).parent}{os.sep}"
 _VCOLLECT = f"{Path(__file__).parents[1]}{os.sep}"
-_PLUMBING = (_VIRTUAL, f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__)
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+# Torch wraps its functions in context managers, and some of them in ``deprecated``.
+_WRAPPERS = (_VIRTUAL, contextlib.__file__, inspect.getfile(typing_extensions.deprecated.__call__))
+_PLUMBING = (*_WRAPPERS, _TORCH)
+_C10D = (
+    *_WRAPPERS,
+    *(str(Path(_TORCH, "distributed", name)) for name in ("distributed_c10d.py", "c10d_logger.py")),
+    *(str(Path(_TORCH, *name)) for name in (["overrides.py"], ["utils", "_device.py"])),
+)
 _RANK_ENTRY = _VIRTUAL + "_run.py"
+
+# Lists and reports up to this length are shown in full.
+_SHORT = 8
 
 
 class CollectiveMismatch(RuntimeError):
-    """The ranks of a group met in a collective, and disagree on its kind, shape, dtype, op or root."""
+    """Ranks met in a collective or a message, and disagree on its kind, shape, dtype, op or root."""
 
     __module__ = "vcollect.virtual"
 
 
 class Deadlock(RuntimeError):
-    """Every rank that has not returned waits for a collective that can never complete."""
+    """Every rank that has not returned waits for something that can never complete."""
 
     __module__ = "vcollect.virtual"
 
@@ -42,23 +56,49 @@ def call_site(frame: FrameType | None) -> str:
     return fallback or "an unknown line"
 
 
+def called_by_torch(frame: FrameType | None) -> bool:
+    """Whether a layer of torch, such as DDP, made this call of ``torch.distributed`` and holds its handle."""
+    while frame is not None and frame.f_code.co_filename.startswith(_C10D):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_TORCH)
+
+
+def abridge(items: list[str]) -> list[str]:
+    """A long list without its middle."""
+    return items if len(items) <= _SHORT else [*items[:4], "...", items[-1]]
+
+
 def format_ranks(ranks: Iterable[int]) -> str:
-    """For example ``rank 3``, or ``ranks 0-5, 7``."""
+    """For example ``rank 3``, ``ranks 0-5, 7``, or ``ranks 0, 2, 4, 6, ..., 510 (256 in all)``."""
     ordered = sorted(ranks)
     parts: list[str] = []
     for _, pairs in itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
         span = [rank for _, rank in pairs]
         parts += [f"{span[0]}-{span[-1]}"] if len(span) > 2 else map(str, span)
-    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
+    count = f" ({len(ordered)} in all)" if len(parts) > _SHORT else ""
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(abridge(parts)) + count
 
 
 def report(headline: str, states: Mapping[int, str]) -> str:
-    """The headline, then a line for each distinct state with the ranks that are in it."""
+    """The headline, then a line for each distinct state with the ranks that are in it.
+
+    Many states of one line of code that differ only in numbers, such as the peers in a ring, are cut down to
+    the most common ones. A rank that does something else always keeps its line.
+    """
     ranks_by_state: dict[str, list[int]] = {}
     for rank in sorted(states):
         ranks_by_state.setdefault(states[rank], []).append(rank)
-    lines = [f"  {format_ranks(ranks)}: {state}" for state, ranks in ranks_by_state.items()]
-    return "\n".join([f"{headline}:", *lines])
+    families: dict[tuple[str, str], list[str]] = {}
+    for state in ranks_by_state:
+        what, _, site = state.partition(" at ")
+        families.setdefault((re.sub(r"\d[-\d,. ]*", "", what), site), []).append(state)
+    lines = [f"{headline}:"]
+    for family in families.values():
+        shown = family if len(family) <= _SHORT else sorted(family, key=lambda s: -len(ranks_by_state[s]))[:3]
+        lines += [f"  {format_ranks(ranks_by_state[state])}: {state}" for state in shown]
+        if rest := [rank for state in family if state not in shown for rank in ranks_by_state[state]]:
+            lines.append(f"  {format_ranks(rest)}: likewise, with other numbers")
+    return "\n".join(lines)
 
 
 def name_rank(error: BaseException, rank: int, world_size: int) -> None:

@@ -6,15 +6,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _collectives, _torch_internals
+from ._call import Call
 from ._collectives import Reduction, Share, Tensors
 from ._endpoint import Endpoint, Work
-from ._faults import unsupported
+from ._messages import Route
 
 
 class VirtualGroup(_torch_internals.PythonProcessGroup):
@@ -25,6 +26,7 @@ class VirtualGroup(_torch_internals.PythonProcessGroup):
         super().__init__(self._rank, self._size, name)
         self._endpoint = endpoint
         self._channel = endpoint.matcher.channel(name, members)
+        self._batch: list[Call] | None = None
 
     def barrier(self, opts: Any = None) -> Work:
         return self._start(_collectives.barrier())
@@ -46,7 +48,10 @@ class VirtualGroup(_torch_internals.PythonProcessGroup):
         return self._start(share)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        return self._start(_collectives.all_gather(list(outputs[0]), inputs[0], self._size))
+        return self._start(_collectives.all_gather(list(outputs[0]), inputs[0], self._rank, self._size))
+
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        return self._start(_collectives.all_gather_coalesced(outputs, inputs, self._size))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -68,7 +73,8 @@ class VirtualGroup(_torch_internals.PythonProcessGroup):
         return self._start(_collectives.scatter(outputs[0], pieces, self._rank, self._size, root))
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        return self._start(_collectives.reduce_scatter(outputs[0], inputs[0], self._size, _reduction(opts)))
+        share = _collectives.reduce_scatter(outputs[0], inputs[0], self._rank, self._size, _reduction(opts))
+        return self._start(share)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -90,16 +96,35 @@ class VirtualGroup(_torch_internals.PythonProcessGroup):
         share = _collectives.all_to_all_single(output, tensor, output_splits, input_splits, self._size)
         return self._start(share)
 
-    def allgather_coalesced(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise unsupported("the deprecated all_gather_coalesced; call all_gather for each tensor")
+    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> Work:
+        share = _collectives.send(tensors[0], self._global_rank("send", destination), tag)
+        return self._start(share, Route(self._rank, destination, tag))
 
-    def send(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise unsupported("send and recv")
+    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
+        share = _collectives.recv(tensors[0], self._global_rank("recv", source), tag)
+        return self._start(share, Route(source, self._rank, tag))
 
-    recv = recv_anysource = send
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self._start(_collectives.recv(tensors[0], None, tag), Route(None, self._rank, tag))
 
-    def _start(self, share: Share) -> Work:
-        return self._endpoint.start(self._channel, share)
+    def begin_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Work:
+        """One handle for all calls since `begin_batch`."""
+        calls, self._batch = self._batch, None
+        return Work(self._endpoint, calls or ())
+
+    def _start(self, share: Share, route: Route | None = None) -> Work:
+        call = self._endpoint.start(self._channel, share, route)
+        if self._batch is not None:
+            self._batch.append(call)
+        return Work(self._endpoint, (call,))
+
+    def _global_rank(self, name: str, peer: int) -> int:
+        if not 0 <= peer < self._size:
+            raise ValueError(f"{name}: the peer is {peer}, expected a rank from 0 to {self._size - 1}")
+        return self._channel.members[peer]
 
 
 def _listed(tensors: Tensor | Tensors) -> Tensors:

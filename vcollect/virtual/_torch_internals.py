@@ -38,10 +38,12 @@ _C10D_OTHERS = ("_world", "_World", "_new_process_group_helper", "_is_barrier_af
 _REQUIRED = (
     *(f"distributed.distributed_c10d.{name}" for name in (*_C10D_TABLES, *_C10D_SCALARS, *_C10D_OTHERS)),
     "_C._DisableAutocast",
+    "_C._InferenceMode",
     "_C._distributed_c10d._register_process_group",
     "_C._distributed_c10d._set_global_rank",
     "_C._distributed_c10d._set_thread_isolation_mode",
     "_C._distributed_c10d._unregister_all_process_groups",
+    "_C._is_any_autocast_enabled",
     "_C._len_torch_dispatch_stack",
     "autograd._engine_run_backward",
     "cuda._is_in_bad_fork",
@@ -120,11 +122,14 @@ class PythonProcessGroup(dist.ProcessGroup):
         # Torch puts the buffers of object collectives and barriers on this device.
         return [torch.device("cpu")]
 
-    def _get_backend(self, device: torch.device) -> NoReturn:
-        raise unsupported("what needs a group's native backend, such as batch_isend_irecv")
+    def _get_backend(self, device: torch.device) -> _NoBackend:  # type: ignore[override]
+        return _NoBackend()
 
-    def _start_coalescing(self, device: torch.device) -> NoReturn:
-        raise unsupported("coalescing on a device, such as batch_isend_irecv")
+    def _start_coalescing(self: Any, device: torch.device) -> None:
+        self.begin_batch()
+
+    def _end_coalescing(self: Any, device: torch.device) -> Any:
+        return self.end_batch()
 
     def _allgather_base(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.all_gather_single(*args, **kwargs)
@@ -142,6 +147,20 @@ class PythonProcessGroup(dist.ProcessGroup):
         return self.all_to_all_single(*args, **kwargs)
 
 
+class _NoBackend:
+    """Answers torch's questions about a group's native backend, so that it takes its generic paths."""
+
+    supports_coalescing = supports_splitting = False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise unsupported(f"what needs a group's native backend, here its {name}")
+
+
+class PythonWork(dist.Work):
+    def _source_rank(self: Any) -> Any:
+        return self.source_rank()
+
+
 def unpack_reduce_op(op: Any) -> tuple[str, Any]:
     """The name of a ``ReduceOp``, and its factor if it has one."""
     name = getattr(op, "op", op).name
@@ -154,13 +173,33 @@ def release_work(outputs: Sequence[torch.Tensor]) -> None:
         _torch.ops._c10d_functional.wait_tensor(output)
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide tensor operations from autograd, autocast and dispatch modes, as a native backend's are."""
-    in_a_mode = _torch._C._len_torch_dispatch_stack() > 0
-    no_modes = _torch.utils._python_dispatch._disable_current_modes if in_a_mode else contextlib.nullcontext
-    with torch.inference_mode(), _torch._C._DisableAutocast(), no_modes():
-        yield
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Counters that rise with each write in place. Inference tensors have none."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+class Unobserved:
+    """Hides tensor operations from autograd, autocast and dispatch modes, as a native backend's are."""
+
+    # A class around the native guard: every call enters it twice, and ``torch.inference_mode`` in a generator
+    # costs more than the copy that it guards.
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = []
+        self._hold(_torch._C._InferenceMode(True))
+        if _torch._C._is_any_autocast_enabled():
+            self._hold(_torch._C._DisableAutocast())
+        if _torch._C._len_torch_dispatch_stack():
+            self._hold(_torch.utils._python_dispatch._disable_current_modes())
+
+    def _hold(self, guard: Any) -> None:
+        guard.__enter__()
+        self._guards.append(guard)
+
+    def __exit__(self, *error: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
 
 
 # The thread of a rank

@@ -1,0 +1,77 @@
+"""Warnings about calls that work on virtual ranks, and that real backends can get wrong without a word."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_internals
+from ._call import Call
+
+# By file, what Python has shown already: all ranks and steps together warn once per line.
+_shown: dict[str, dict[Any, Any]] = defaultdict(dict)
+
+
+def check_arguments(call: Call) -> None:
+    share = call.share
+    # Backends pack the list of these two into a buffer of their own.
+    inputs = () if share.name == "reduce_scatter" else share.inputs
+    outputs = () if share.name == "all_gather" else share.outputs
+    if not all(map(_is_contiguous, (*inputs, *outputs))):
+        _warn(call, "got a non-contiguous tensor. Real backends reject it, or use the wrong elements")
+    if share.terms.get("op") in ("MIN", "MAX"):
+        with _torch_internals.Unobserved():
+            # Looking at a tensor on the GPU would make the host wait.
+            found = any(t.is_cpu and t.is_floating_point() and t.isnan().any() for t in call.sent.tensors)
+        if found:
+            _warn(call, f"got a NaN, which real backends can drop in ReduceOp.{share.terms['op']}")
+
+
+class InputWatch:
+    """Notices a write to an input between a call and its wait, when a real backend may still read it."""
+
+    def __init__(self, call: Call, *, overlaps: bool) -> None:
+        self._call = call
+        self._overlaps = overlaps
+        self._versions = _torch_internals.versions(call.share.inputs)
+
+    def check(self) -> None:
+        call, inputs = self._call, self._call.share.inputs
+        # Other work in flight writes without changing the version.
+        hidden_writes = self._overlaps and all(tensor.is_cpu for tensor in inputs)
+        if call.by_torch or (not hidden_writes and _torch_internals.versions(inputs) == self._versions):
+            return
+        # Views share a version, so only the values tell whether this part of the memory was written.
+        with _torch_internals.Unobserved():
+            intact = all(map(_same_bits, inputs, call.sent.open()))
+        if not intact:
+            _warn(call, "had its input changed before wait(). Real backends may send the old or new values")
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    return (
+        tensor.is_contiguous()
+        or tensor.is_contiguous(memory_format=torch.channels_last)
+        or tensor.is_contiguous(memory_format=torch.channels_last_3d)
+    )
+
+
+def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
+    fresh = tensor.clone(memory_format=torch.contiguous_format)
+    return fresh.numel() == copy.numel() == 0 or torch.equal(*(_bytes(t) for t in (fresh, copy)))
+
+
+def _bytes(contiguous: Tensor) -> Tensor:
+    return contiguous.view(-1).view(torch.uint8)
+
+
+def _warn(call: Call, problem: str) -> None:
+    file, _, line = call.site.rpartition(":")
+    file, number = (file, int(line)) if line.isdigit() else (call.site, 0)
+    warnings.warn_explicit(
+        f"{call.share.name} {problem}", RuntimeWarning, file, number, registry=_shown[file]
+    )
