@@ -1,20 +1,20 @@
 """Starts, drives and ends the processes of one world. `_rank.py` is their program."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 import time
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_vcollect import _mark
+from pytest_vcollect._nursery import Nursery
 
 Verdict = dict[str, Any]
 """The attributes of a test's report that say how it went."""
@@ -31,11 +31,16 @@ def address(item: pytest.Item | None) -> tuple[str, str] | None:
 class Processes:
     """One pytest session for each rank. They collect ``files``, and run the tests that they are sent."""
 
-    def __init__(self, world: _mark.World, config: pytest.Config, files: list[str]) -> None:
+    def __init__(self, nursery: Nursery, world: _mark.World, config: pytest.Config, files: list[str]) -> None:
         self.alive = True
         self._config, self._started = config, False
         self._folder = Path(tempfile.mkdtemp(prefix="vcollect-ranks-"))
-        self._ranks = [_Rank(index, world, config, files, self._folder) for index in range(world.size)]
+        self._ranks = [_Rank(nursery, index, world.size, self._folder) for index in range(world.size)]
+        arguments = [*config.invocation_params.args, "-s", "-p", f"no:{_mark.RUNNER}"]
+        arguments += ["-n0"] if hasattr(config.option, "numprocesses") else []
+        for rank in self._ranks:
+            own = f"--basetemp={self._folder / str(rank.index)}"  # pytest empties the one that it is given
+            rank.send(([*arguments, own], files, world.device_type, self._folder / "store"))
 
     def run(self, item: pytest.Item, following: pytest.Item | None, timeout: float) -> Verdict:
         """Run a test on every rank. The processes end, unless they are fit for another."""
@@ -102,33 +107,14 @@ class Processes:
 
 
 class _Rank:
-    def __init__(
-        self, index: int, world: _mark.World, config: pytest.Config, files: list[str], folder: Path
-    ) -> None:
+    def __init__(self, nursery: Nursery, index: int, size: int, folder: Path) -> None:
         self.index, self.reusable = index, False
         self.passed: Verdict = {}
-        self._size = world.size
-        self.connection, theirs = Pipe()
-        log = folder / f"{index}.log"
-        with theirs, log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "pytest_vcollect._rank", str(theirs.fileno())],
-                cwd=config.invocation_params.dir,
-                env=_environment(index, world.size),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # a group that can be killed whole, and that Ctrl-C does not reach
-            )
+        self._nursery, self._name = nursery, f"rank {index} of {size}"
+        self._exit_code: int | None = None
+        (log := folder / f"{index}.log").touch()
         self._log = log.open(errors="replace")
-        arguments = [*config.invocation_params.args, "-s", f"--basetemp={folder / str(index)}"]
-        arguments += [
-            "-p",
-            f"no:{_mark.RUNNER}",
-            *(["-n0"] if hasattr(config.option, "numprocesses") else []),
-        ]
-        self.send((arguments, files, world.device_type, folder / "store"))
+        self._pid, self.connection = nursery.fork(index, size, log)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a rank that has died
@@ -139,58 +125,46 @@ class _Rank:
         try:
             message = self.connection.recv()
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_GRACE)
-            code = self._process.returncode
-            how = f"signal {-code}" if code and code < 0 else f"exit code {code}"
-            return True, _failure(f"rank {self.index} of {self._size} ended with {how}:\n{self._log.read()}")
+            code = self._end()
+            how = f"signal {-code}" if code < 0 else f"exit code {code}"
+            return True, _failure(f"{self._name} ended with {how}:\n{self._log.read()}")
         if isinstance(message, bool):
             self.reusable = message
             return True, None
         report = config.hook.pytest_report_from_serializable(config=config, data=message)
         verdict = {k: v for k, v in vars(report).items() if k in ("outcome", "longrepr", "wasxfail")}
-        if report.passed:
+        # A strict xfail that passes here is a failure only if it passes on every rank.
+        if report.passed or report.longreprtext.startswith("[XPASS(strict)]"):
             if report.when == "call":
                 self.passed = verdict
             return False, None
         if report.skipped and "wasxfail" not in verdict:
             verdict["longrepr"] = tuple(report.longrepr)
         elif hasattr(report.longrepr, "addsection"):
-            report.longrepr.addsection(
-                f"raised on real rank {self.index} of {self._size}", f"in {report.when}"
-            )
+            report.longrepr.addsection(f"raised on real {self._name}", f"in {report.when}")
         return False, verdict
 
     def stack(self) -> str:
         """Where the rank is, up to pytest's frames. Native code answers too, through faulthandler."""
         self.show_output()
-        self._process.send_signal(signal.SIGUSR1)
+        os.kill(self._pid, signal.SIGUSR1)
         time.sleep(0.2)
         lines = self._log.read().splitlines()
-        return "\n".join(line for line in lines if "/_pytest/" not in line and "/pluggy/" not in line)
+        return "\n".join(itertools.takewhile(lambda line: "/_pytest/" not in line, lines))
 
     def show_output(self) -> None:
         for line in self._log.read().splitlines():
             print(f"[rank {self.index}] {line}")
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._end()
         self.connection.close()
         self._log.close()
 
-
-def _environment(rank: int, size: int) -> dict[str, str]:
-    return {
-        "OMP_NUM_THREADS": "1",  # as torchrun does
-        **os.environ,
-        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
-        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
-        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
-        "NCCL_IB_DISABLE": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
+    def _end(self) -> int:
+        if self._exit_code is None:
+            self._exit_code = self._nursery.end(self._pid)
+        return self._exit_code
 
 
 def _failure(text: str) -> Verdict:
@@ -203,8 +177,8 @@ def _merge(verdicts: dict[int, Verdict]) -> Verdict:
     if not failed:
         return next(iter(verdicts.values()))
     first = failed[0]["longrepr"]
-    if isinstance(first, str):  # a death or a timeout, of which every rank's side matters
-        return _failure("\n".join(dict.fromkeys(str(verdict["longrepr"]) for verdict in failed)))
+    if not hasattr(first, "addsection"):  # a death or a timeout. Raised, so that an xfail mark applies to it
+        pytest.fail("\n".join(str(verdict["longrepr"]) for verdict in failed), pytrace=False)
     for rank, verdict in verdicts.items():
         if verdict["outcome"] == "failed" and (other := verdict["longrepr"]) is not first:
             first.addsection(f"rank {rank} failed too", str(getattr(other, "reprcrash", None) or other))

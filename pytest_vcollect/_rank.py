@@ -12,13 +12,17 @@ import random
 import signal
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy
 import pytest
+import torch
+import torch.distributed as dist
 
 from pytest_vcollect._processes import address
 
@@ -61,13 +65,15 @@ class Rank:
             print(f"{warning_message.category.__name__}: {warning_message.message}")
 
     def pytest_internalerror(self, excrepr: object) -> None:
-        print(excrepr, flush=True)
+        print(excrepr)
         os._exit(1)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self) -> None:
-        import torch.distributed as dist
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.pytest_internalerror(excinfo.exconly())  # pytest.exit lands here too
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        # Only now, since pytest warns of an installed vcollect that was imported before it started.
         from vcollect._cli.ranks import real_ranks
 
         # A file, because torch's TCP store listens on every interface.
@@ -88,13 +94,17 @@ class Rank:
                     item=self._items[test], nextitem=self._items.get(following)
                 )
                 self._connection.send(dist.group.WORLD is world)
+            session._setupstate.teardown_exact(None)
         os._exit(0)  # the end of a session would write caches and reports over those of the main one
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        # The test that was announced as the next may have been skipped, and never sent here.
+        item.session._setupstate.teardown_exact(item)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_pyfunc_call(self) -> Iterator[None]:
         """Take back what a body may leave changed, as the end of a virtual run does."""
-        import torch
-
         environment, dtype = dict(os.environ), torch.get_default_dtype()
         with torch.enable_grad():
             outcome: Any = yield
@@ -117,21 +127,27 @@ class Rank:
 
 def _seed() -> None:
     """Virtual ranks draw the same numbers until they seed themselves, so real ones do too."""
-    import numpy
-    import torch
-
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(0)
 
 
-def main() -> None:
-    connection = Connection(int(sys.argv[1]))
-    os.set_inheritable(connection.fileno(), False)  # a child that held it open would hide this rank's death
-    faulthandler.register(signal.SIGUSR1, file=os.dup(2), all_threads=False)
-    arguments, *options = connection.recv()
-    sys.stdout = io.StringIO()  # the main session does the reporting
-    os._exit(pytest.main(arguments, plugins=[Rank(connection, *options)]))
-
-
-if __name__ == "__main__":
-    main()
+def main(connection: Connection, environment: dict[str, str], log: Path) -> NoReturn:
+    """Turn a freshly forked process into a rank."""
+    try:
+        os.setsid()  # a group that can be killed whole
+        os.environ.clear()
+        os.environ.update(environment)
+        output = os.open(log, os.O_WRONLY | os.O_APPEND)
+        for stream in (1, 2):
+            os.dup2(output, stream)
+        # A child of this rank that held the line open would hide the rank's death.
+        os.set_inheritable(connection.fileno(), False)
+        os.register_at_fork(after_in_child=connection.close)
+        faulthandler.register(signal.SIGUSR1, file=output, all_threads=False)
+        arguments, *options = connection.recv()
+        sys.stdout = io.StringIO()  # the main session does the reporting
+        pytest.main(arguments, plugins=[Rank(connection, *options)])
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # a session that went well has left by itself

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from pytest_vcollect import _mark
+from pytest_vcollect._nursery import Nursery
 from pytest_vcollect._processes import Processes, Verdict
 
 # Real ranks cannot tell a deadlock from slow work, so there is always a limit, in seconds.
@@ -17,9 +18,14 @@ class Runner:
     """Keeps one set of processes, for as long as the tests need the same world and leave it in order."""
 
     def __init__(self) -> None:
+        self._nursery: Nursery | None = None
         self._processes: Processes | None = None
         self._next: pytest.Item | None = None
         self._verdict: Verdict | None = None
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if item.get_closest_marker("ranks"):
+            self._started_nursery(item.config)  # it imports torch while the collection goes on
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
@@ -31,7 +37,7 @@ class Runner:
         self._next = nextitem if _valid_world(nextitem) == _valid_world(item) else None
         yield
         if self._next is None:
-            self.pytest_sessionfinish()
+            self._close_processes()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -44,7 +50,9 @@ class Runner:
             return None
         if self._processes is None or not self._processes.alive:
             files = {str(item.path): None for item in pyfuncitem.session.items if _valid_world(item) == world}
-            self._processes = Processes(world, pyfuncitem.config, list(files))
+            self._processes = Processes(
+                self._started_nursery(pyfuncitem.config), world, pyfuncitem.config, list(files)
+            )
         timeout = _mark.timeout_of(pyfuncitem) or DEFAULT_TIMEOUT
         self._verdict = self._processes.run(pyfuncitem, self._next, timeout)
         return True
@@ -59,6 +67,15 @@ class Runner:
             self._verdict = None
 
     def pytest_sessionfinish(self) -> None:
+        self._close_processes()
+        if self._nursery is not None:
+            self._nursery.close()
+
+    def _started_nursery(self, config: pytest.Config) -> Nursery:
+        self._nursery = self._nursery or Nursery(config.invocation_params.dir)
+        return self._nursery
+
+    def _close_processes(self) -> None:
         if self._processes is not None:
             self._processes.close()
             self._processes = None
