@@ -3,7 +3,7 @@
 The public API is what `__all__` names, here and in the modules that it names.
 """
 
-from vcollect import compat, nn, virtual
+from vcollect import compat, nn, testing, virtual
 from vcollect._ops.cross_entropy import TokenStats, cross_entropy, token_stats
 from vcollect._ops.divergences import jsd_with_logits, kl_div_with_logits
 from vcollect._ops.kl_div import kl_div
@@ -36,6 +36,7 @@ __all__ = [
     "replicate",
     "shard",
     "shard_range",
+    "testing",
     "token_stats",
     "unshard",
     "virtual",

@@ -1,0 +1,234 @@
+"""The kit passes correct code, and catches planted bugs and names them."""
+
+import re
+
+import pytest
+import references
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import DTYPES, INF, NAN, Draw
+
+import vcollect as vc
+from vcollect.testing import assert_matches_single_device
+
+
+def world():
+    return dist.group.WORLD
+
+
+def total(x):
+    """A correct, differentiable sum over the ranks."""
+    return vc.unshard(x[None], 0, world()).sum(0)
+
+
+def logsumexp(x):
+    return vc.logsumexp(x, 1, group=world())
+
+
+def by_columns(columns):
+    return vc.Sharding(vocab=world(), vocab_start=int(columns[0]) if len(columns) else 0)
+
+
+def failure(sharded_fn, reference_fn, *inputs, dims=(1,), **options):
+    with pytest.raises(AssertionError) as caught:
+        assert_matches_single_device(sharded_fn, reference_fn, inputs or [X], dims=dims, **options)
+    return str(caught.value)
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * ctx.factor, None
+
+
+X = Draw(0).normal(5, 12)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+def test_our_reductions_pass(device, dtype):
+    assert_matches_single_device(
+        lambda x: (logsumexp(x), vc.log_softmax(x, 1, group=world())),
+        lambda x: (x.logsumexp(1), x.log_softmax(1)),
+        [(X * 3 + 1000).to(device, dtype)],
+        dims=[-1],
+        out_dim=(None, -1),
+    )
+
+
+def test_our_losses_pass_split_by_columns(device):
+    def sharded(s, t, labels, columns, smoothing):
+        sharding = by_columns(columns)
+        return (
+            vc.cross_entropy(s, labels, label_smoothing=smoothing, sharding=sharding),
+            vc.kl_div_with_logits(s, t, reduction="none", sharding=sharding),
+            vc.kl_div_with_logits(s, s, sharding=sharding),
+        )
+
+    def reference(s, t, labels, _, smoothing):
+        loss = F.cross_entropy(s, labels, label_smoothing=smoothing)
+        return loss, references.kl(s, t), references.kl(s, s).mean()
+
+    draw, labels = Draw(1, device), torch.tensor([0, 10, -100, 4], device=device)
+    inputs = [draw.normal(4, 11), draw.normal(4, 11), labels, torch.arange(11), 0.1]
+    assert_matches_single_device(sharded, reference, inputs, dims=[1, 1, None, 0, None])
+
+
+def test_a_split_batch_with_a_replicated_weight_passes(device):
+    def sharded(x, weight, labels):
+        sharding = vc.Sharding(batch=world(), grad_sync="sum")
+        return vc.cross_entropy(x @ vc.replicate(weight, world()), labels, sharding=sharding)
+
+    draw = Draw(2, device)
+    inputs = [draw.normal(3, 4), draw.normal(4, 6), torch.tensor([5, -100, 0], device=device)]
+    assert_matches_single_device(
+        sharded, lambda x, w, y: F.cross_entropy(x @ w, y), inputs, dims=[0, None, 0]
+    )
+
+
+def test_each_split_is_tried_once_on_copies_of_the_inputs():
+    seen, x = [], torch.arange(12)
+
+    def sharded(x):
+        seen.append(len(x))
+        return x.mul_(2)
+
+    assert_matches_single_device(sharded, lambda x: x.mul_(2), [x], dims=[0], out_dim=0, world_sizes=(1, 3))
+    assert seen == [12, 4, 4, 4, 2, 4, 6, 0, 6, 6]
+    assert x.tolist() == list(range(12))
+
+
+def test_a_mean_of_means():
+    message = failure(lambda x: total(x.mean(1)) / world().size(), lambda x: x.mean(1))
+    assert message.startswith("on 2 ranks, split unevenly into sizes [4, 8]: the result differs")
+    assert "likely cause: a mean of means" in message
+
+
+@pytest.mark.parametrize("size", [1, 1e-9])
+@pytest.mark.parametrize(("factor", "words"), [(4, "4× the reference: the world size"), (1 / 4, "1/4 of")])
+def test_a_gradient_scaled_by_the_world_size(factor, words, size):
+    message = failure(
+        lambda x: ScaledGradient.apply(logsumexp(x), factor) * size,
+        lambda x: x.logsumexp(1) * size,
+        world_sizes=[4],
+    )
+    assert "the gradient of input 0 differs from the reference on ranks 0, 1, 2, 3" in message
+    assert f"likely cause: the gradient is {words}" in message
+
+
+@pytest.mark.parametrize("offset", [100, -200])
+def test_a_missing_max_shift(offset):
+    message = failure(lambda x: total(x.exp().sum(1)).log(), lambda x: x.logsumexp(1), X + offset)
+    assert "likely cause: a missing max shift" in message
+
+
+def test_a_collective_that_all_ranks_skip():
+    assert "likely cause: a skipped collective" in failure(lambda x: x.sum(1), lambda x: x.sum(1))
+    assert "a skipped collective" in failure(lambda x: x.softmax(1), lambda x: x.softmax(1), out_dim=1)
+
+
+def test_a_collective_that_an_empty_rank_skips():
+    message = failure(lambda x: total(x.sum(1)) if x.numel() else x.sum(1), lambda x: x.sum(1))
+    assert "with an empty shard into sizes [0, 12]: Deadlock" in message
+    assert "likely cause: a rank skips a collective" in message
+
+
+def test_an_empty_shard_that_raises_or_gives_nan():
+    message = failure(lambda x: vc.unshard(x.amax(1, True), 1, world()).amax(1), lambda x: x.amax(1))
+    assert re.search("IndexError.*does not allow for an empty shard", message, re.DOTALL)
+    message = failure(lambda x: total(x.mean(1) * x.shape[1]), lambda x: x.sum(1))
+    assert "likely cause: an empty shard gives NaN" in message
+
+
+def test_a_start_that_assumes_equal_shards():
+    def sharded(x):
+        return x + torch.arange(x.shape[1]) + dist.get_rank() * 12 // world().size()
+
+    message = failure(sharded, lambda x: x + torch.arange(12), out_dim=1)
+    assert "likely cause: the even split passes" in message
+
+
+def test_a_missing_replicate():
+    message = failure(torch.mul, torch.mul, X, X[:, :1], dims=[1, None], out_dim=1)
+    assert re.search("gradient of input 1.*only its own part.*vc.replicate", message, re.DOTALL)
+    message = failure(lambda x: x - logsumexp(x)[:, None], lambda x: x.log_softmax(1), out_dim=1)
+    assert "needs vc.replicate" in message
+
+
+def test_gradients_are_checked_unless_the_caller_opts_out():
+    def sharded(x, y):
+        return x * y.detach()
+
+    options = {"dims": [1, 1], "out_dim": 1}
+    assert "no gradient arrives" in failure(sharded, torch.mul, X, X, **options)
+    assert_matches_single_device(sharded, torch.mul, [X.clone().requires_grad_(), X], **options)
+    with torch.no_grad():
+        assert_matches_single_device(sharded, torch.mul, [X, X], **options)
+
+
+def test_the_worst_element_is_located_even_beside_a_mask():
+    def sharded(x):
+        if dist.get_rank() == 1:
+            x[0, 0] += 0.25
+            x[3, 2] += 0.5
+        return x, x
+
+    x = torch.ones(5, 12)
+    x[4, 4] = -1e9
+    options = {"out_dim": 1, "world_sizes": [2]}
+    message = failure(sharded, lambda x: (x, x), x, **options)
+    assert "result 0 differs from the reference on rank 1\n" in message
+    assert "worst: rank 1 at [3, 2] of its shard, [3, 8] of the whole: 1.5, expected 1\n" in message
+    assert "2 of 30 elements" in message
+    assert_matches_single_device(
+        lambda x: x + 0.01, lambda x: x, [torch.ones(4)], dims=[None], rtol=0, atol=0.02
+    )
+
+
+def test_nan_and_infinities_have_to_match():
+    x = X.clone()
+    x[0], x[1, 9], x[2, 3] = -INF, NAN, -INF
+    assert_matches_single_device(logsumexp, lambda x: x.logsumexp(1), [x], dims=[1])
+    hides_nan = failure(lambda x: logsumexp(x).nan_to_num(0, INF, -INF), lambda x: x.logsumexp(1), x)
+    assert "at [1]: 0, expected nan" in hides_nan
+    assert "expected -inf" in failure(lambda x: logsumexp(x).clamp(min=-1e30), lambda x: x.logsumexp(1), x)
+
+
+def test_integer_results_are_exact():
+    x = torch.full((2, 4), 2**58)
+    assert_matches_single_device(lambda x: total(x.sum(1)), lambda x: x.sum(1), [x], dims=[1])
+    message = failure(lambda x: total(x.sum(1)) + 1, lambda x: x.sum(1), x)
+    assert f"{2**60 + 1}, expected {2**60}" in message
+
+
+def test_results_of_the_wrong_shape_or_number():
+    assert "shapes [5, 6], [5, 6], and the reference [5, 12]: pass out_dim" in failure(torch.neg, torch.neg)
+    assert "do not join along 0" in failure(torch.neg, torch.neg, out_dim=0)
+    assert "rank 0 has 2 results" in failure(lambda x: (x, x), torch.neg)
+    assert "sharded_fn returned float" in failure(lambda x: 1.0, torch.neg)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"inputs": X}, TypeError, "inputs is Tensor"),
+        ({"inputs": [2.0]}, TypeError, "input 0 is float"),
+        ({"inputs": [X * 1j]}, TypeError, "expected a real dtype"),
+        ({"dims": [0, 1]}, ValueError, "dims has 2 entries"),
+        ({"dims": [2]}, ValueError, r"dims\[0\] is 2"),
+        ({"out_dim": 2}, ValueError, "out_dim is 2"),
+        ({"out_dim": [0, 0]}, ValueError, "out_dim has 2 entries"),
+        ({"world_sizes": ()}, ValueError, "world_sizes is"),
+        ({"rtol": -1}, ValueError, "rtol is -1"),
+        ({"reference_fn": lambda x: None}, TypeError, "reference_fn returned NoneType"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, words):
+    arguments = {"sharded_fn": torch.neg, "reference_fn": torch.neg, "inputs": [X], "dims": [0]}
+    with pytest.raises(error, match=words):
+        assert_matches_single_device(**arguments | change)

@@ -1,0 +1,220 @@
+"""The `ranks` mark and `--real-ranks`, as another project sees them. One session answers many questions."""
+
+import os
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from real_ranks import ROOT, run_launcher
+
+PRELUDE = """
+import os, pathlib, pytest, torch, torch.distributed as dist
+
+def note(name):
+    pathlib.Path(f"{name}.{dist.get_rank()}.pid").write_text(str(os.getpid()))
+"""
+
+BOTH = """
+DRAWN = torch.randn(3)
+pytestmark = pytest.mark.ranks(2)
+
+@pytest.fixture
+def ones(monkeypatch):
+    monkeypatch.setenv("FROM_FIXTURE", "yes")
+    return torch.ones(2)
+
+@pytest.fixture
+def absent():
+    pytest.skip("no such thing")
+
+@pytest.mark.parametrize("scale", [1, 3])
+def test_fixtures(ones, scale, tmp_path, request):
+    note("first")
+    dist.all_reduce(ones.mul_(scale))
+    assert ones.tolist() == [2 * scale] * 2
+    assert os.environ["FROM_FIXTURE"] == "yes" and request.node.name.startswith("test_fixtures")
+    (tmp_path / os.environ["RANK"]).touch()
+    dist.barrier()
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"]
+    os.environ["LEFT_OVER"] = "yes"
+    torch.set_default_dtype(torch.float64)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(dist.get_rank())
+
+def test_skip_on_all():
+    pytest.skip("not today")
+
+def test_skip_in_fixture(absent):
+    assert False
+
+class TestInAClass:
+    def test_starts_afresh(self):
+        note("later")
+        assert "LEFT_OVER" not in os.environ and torch.is_grad_enabled()
+        mine = DRAWN + torch.randn(3)
+        theirs = mine.clone()
+        dist.broadcast(theirs, 0)
+        assert mine.dtype == torch.float32 and mine.equal(theirs)
+
+    @pytest.mark.skip(reason="by a mark")
+    def test_never_reaches_the_ranks(self):
+        assert False
+
+def test_one_rank_fails():
+    print("said by", dist.get_rank())
+    assert dist.get_rank() + 40 == 40
+    dist.barrier()
+
+@pytest.mark.xfail(raises=AssertionError, reason="known", strict=True)
+def test_xfail():
+    note("after")
+    assert dist.get_rank() == 0
+
+@pytest.mark.xfail(strict=True)
+def test_xpass():
+    pass
+
+@pytest.mark.ranks(2, timeout=1)
+def test_one_rank_returns_early():
+    if dist.get_rank() == 0:
+        dist.barrier()
+
+@pytest.mark.ranks(1)
+def test_xfail_in_the_body():
+    pytest.xfail("later")
+"""
+
+REAL_ONLY = """
+@pytest.mark.ranks(1)
+def test_dies():
+    print("last words")
+    os._exit(7)
+"""
+
+VIRTUAL_ONLY = """
+import unittest
+
+@pytest.mark.ranks(1, 3)
+def test_sizes(request):
+    assert request.node.name == f"test_sizes[{dist.get_world_size()}ranks]"
+
+def test_skip_on_one():
+    if dist.get_rank() == 1:
+        pytest.skip("only here")
+    dist.barrier()
+
+class TestCase(unittest.TestCase):
+    def test_unittest(self):
+        pass
+"""
+
+
+class Session:
+    """Runs pytest on `source` in a project of its own, which has the plugin from the checkout."""
+
+    def __init__(self, folder, source, *options, env=None):
+        self.folder = folder
+        (folder / "pytest.ini").write_text("[pytest]\naddopts = --strict-markers")
+        (folder / "test_it.py").write_text(source)
+        command = ["env", "-C", folder, sys.executable, "-m", "pytest", "--junitxml=out.xml", *options]
+        result = run_launcher(command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **(env or {})})
+        self.output = result.stdout + result.stderr
+        assert (folder / "out.xml").exists(), self.output
+        self._cases = {
+            case.get("name"): case for case in ElementTree.parse(folder / "out.xml").iter("testcase")
+        }
+
+    def __getitem__(self, name):
+        """How the test went: "passed", or the kind of outcome and its text."""
+        for entry in self._cases[name]:
+            return f"{entry.get('type', entry.tag)}: {entry.get('message')}\n{entry.text}"
+        return "passed"
+
+    def pids(self, name):
+        return {int(path.read_text()) for path in self.folder.glob(f"{name}.*.pid")}
+
+
+@pytest.fixture(scope="module")
+def virtual(tmp_path_factory):
+    source = PRELUDE + BOTH + VIRTUAL_ONLY
+    return Session(tmp_path_factory.mktemp("virtual"), source, "-p", "pytest_vcollect")
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    options = ["-p", "pytest_vcollect", "--real-ranks", "-p", "xdist.plugin", "-n", "1"]
+    return Session(tmp_path_factory.mktemp("real"), PRELUDE + BOTH + REAL_ONLY, *options)
+
+
+def check_what_both_kinds_share(session):
+    for name in ("test_fixtures[1-2ranks]", "test_fixtures[3-2ranks]", "test_starts_afresh[2ranks]"):
+        assert session[name] == "passed"
+    assert session["test_skip_on_all[2ranks]"].startswith("pytest.skip: not today")
+    assert "test_it.py:" in session["test_skip_on_all[2ranks]"]
+    assert session["test_skip_in_fixture[2ranks]"].startswith("pytest.skip: no such thing")
+    assert session["test_never_reaches_the_ranks[2ranks]"].startswith("pytest.skip: by a mark")
+    assert session["test_xfail[2ranks]"].startswith("pytest.xfail: known")
+    assert session["test_xfail_in_the_body[1ranks]"].startswith("pytest.xfail: later")
+    assert session["test_xpass[2ranks]"].startswith("failure: [XPASS(strict)]")
+    assert "assert (1 + 40) == 40" in session["test_one_rank_fails[2ranks]"]
+
+
+def test_on_virtual_ranks(virtual):
+    check_what_both_kinds_share(virtual)
+    assert virtual["test_sizes[1ranks]"] == virtual["test_sizes[3ranks]"] == "passed"
+    assert len(virtual.pids("*")) == 1
+    assert "raised on virtual rank 1 of 2" in virtual["test_one_rank_fails[2ranks]"]
+    assert "_scheduler.py" not in virtual.output
+    assert "Deadlock" in virtual["test_one_rank_returns_early[2ranks]"]
+    assert virtual["test_skip_on_one[2ranks]"].startswith("pytest.skip: only here")
+    assert "not on unittest's" in virtual["test_unittest"]
+
+
+def test_on_real_ranks_under_xdist(real):
+    check_what_both_kinds_share(real)
+    assert "raised on real rank 1 of 2" in real["test_one_rank_fails[2ranks]"]
+    assert "[rank 1] said by 1" in real.output
+    assert "rank 0 still ran after 1 s" in real["test_one_rank_returns_early[2ranks]"]
+    assert "in test_one_rank_returns_early" in real["test_one_rank_returns_early[2ranks]"]
+    assert "rank 0 of 1 ended with exit code 7:\nlast words" in real["test_dies[1ranks]"]
+
+    assert len(real.pids("first")) == 2
+    assert real.pids("later") == real.pids("first"), "passes and skips keep the processes"
+    assert real.pids("after").isdisjoint(real.pids("first")), "a failure replaces them"
+    assert not any(Path(f"/proc/{pid}").exists() for pid in real.pids("*"))
+
+
+@pytest.mark.parametrize("options", [[], ["-p", "pytest_vcollect", "--real-ranks"]])
+def test_an_installed_plugin_loads_once_and_without_torch(tmp_path, options):
+    pyproject = (ROOT / "pyproject.toml").read_text()
+    entry_point = pyproject.partition("[project.entry-points.pytest11]\n")[2].splitlines()[0].replace('"', "")
+    (installed := tmp_path / "vcollect-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: vcollect\nVersion: 0")
+    (installed / "entry_points.txt").write_text(f"[pytest11]\n{entry_point}")
+    source = """
+import sys
+
+def test_it(pytestconfig):
+    assert sum(line.startswith("ranks(") for line in pytestconfig.getini("markers")) == 1
+    assert not {"torch", "vcollect"} & sys.modules.keys()
+"""
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "", "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    assert Session(tmp_path, source, *options, env=env)["test_it"] == "passed"
+
+
+def test_bad_marks_are_named(tmp_path):
+    marks = {
+        "ranks": "expected positive numbers of ranks",
+        "ranks(0)": "got (0,)",
+        "ranks(2, gpus=1)": "got the options ['gpus']",
+        "ranks(2, device='tpu')": "got device='tpu'",
+        "ranks(2, timeout=0)": "got timeout=0",
+        "parametrize('x', [pytest.param(0, marks=pytest.mark.ranks(2, 4))])": "takes one number of ranks",
+    }
+    source = "import pytest\nclass TestAsync:\n @pytest.mark.ranks(2)\n async def test(self): pass\n"
+    for index, mark in enumerate(marks):
+        source += f"class Test{index}:\n @pytest.mark.{mark}\n def test(self, x): pass\n"
+    output = Session(tmp_path, source, "-p", "pytest_vcollect", "--continue-on-collection-errors").output
+    for words in [*marks.values(), "does not work on async tests"]:
+        assert words in output
