@@ -5,6 +5,7 @@ As a script under torchrun, this runs them all and saves each rank's results in 
 
 import copy
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -268,7 +269,7 @@ def ddp_with_uneven_batches():
     model, x, target = problem("cpu")
     model = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    with model.join():
+    with warnings.catch_warnings(), model.join():  # join changes the warning filters
         for row in range(dist.get_rank() + 1):
             optimizer.zero_grad()
             cross_entropy(model(x[row]), target[row]).backward()

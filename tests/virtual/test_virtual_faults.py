@@ -345,6 +345,7 @@ def test_a_bad_argument_of_a_collective_raises_on_its_rank_and_the_group_goes_on
     [
         lambda x: dist.all_reduce(x.to_sparse()),
         lambda x: dist.all_reduce(x.to("meta")),
+        lambda x: dist.split_group(split_ranks=[[0], [1]]),
         lambda x: dist.group.WORLD._get_backend(x.device).options,
     ],
 )

@@ -3,7 +3,7 @@
 import pytest
 import rank_programs
 import torch
-from rank_programs import SIZE, TRAINING, everything, single_device
+from rank_programs import SIZE, TRAINING, everything, problem, single_device, train_on_own_rows
 from real_ranks import torchrun
 from torch.testing import assert_close
 
@@ -40,3 +40,11 @@ def test_virtual_ranks_match_gloo_and_repeat_to_the_bit(tmp_path):
 @pytest.mark.parametrize("program", TRAINING)
 def test_parallel_training_matches_a_single_device(program, device):
     assert_close(run(program, SIZE, (device,), timeout=120), [single_device(device)] * SIZE)
+
+
+def test_a_compiled_ddp_model_matches_a_single_device(device):
+    def fn():
+        model, x, target = problem(device)
+        return train_on_own_rows(torch.compile(torch.nn.parallel.DistributedDataParallel(model)), x, target)
+
+    assert_close(run(fn, SIZE, timeout=120), [single_device(device)] * SIZE)

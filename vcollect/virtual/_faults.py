@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -26,6 +27,9 @@ _C10D = (
     *(str(Path(_TORCH, "distributed", name)) for name in ("distributed_c10d.py", "c10d_logger.py")),
     *(str(Path(_TORCH, *name)) for name in (["overrides.py"], ["utils", "_device.py"])),
 )
+# Every call asks these of each frame above it.
+_is_plumbing = functools.lru_cache(1024)(lambda file: file.startswith(_PLUMBING))
+_is_c10d = functools.lru_cache(1024)(lambda file: file.startswith(_C10D))
 _RANK_ENTRY = _VIRTUAL + "_run.py"
 
 # Lists and reports up to this length are shown in full.
@@ -48,7 +52,7 @@ def call_site(frame: FrameType | None) -> str:
     """``file:line`` of the user's innermost frame, or of vcollect's if the rank runs no code of the user."""
     fallback = None
     while frame is not None and (file := frame.f_code.co_filename) != _RANK_ENTRY:
-        if not file.startswith(_PLUMBING):
+        if not _is_plumbing(file):
             if not file.startswith(_VCOLLECT):
                 return f"{file}:{frame.f_lineno}"
             fallback = fallback or f"{file}:{frame.f_lineno}"
@@ -58,7 +62,7 @@ def call_site(frame: FrameType | None) -> str:
 
 def called_by_torch(frame: FrameType | None) -> bool:
     """Whether a layer of torch, such as DDP, made this call of ``torch.distributed`` and holds its handle."""
-    while frame is not None and frame.f_code.co_filename.startswith(_C10D):
+    while frame is not None and _is_c10d(frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename.startswith(_TORCH)
 

@@ -143,6 +143,9 @@ class PythonProcessGroup(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.reduce_scatter_single_coalesced(*args, **kwargs)
 
+    def gather_into_tensor(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.gather_single(*args, **kwargs)
+
     def alltoall_base(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.all_to_all_single(*args, **kwargs)
 
@@ -163,8 +166,12 @@ class PythonWork(dist.Work):
 
 def unpack_reduce_op(op: Any) -> tuple[str, Any]:
     """The name of a ``ReduceOp``, and its factor if it has one."""
-    name = getattr(op, "op", op).name
+    name = _enum_name(getattr(op, "op", op))
     return name, op.__getstate__()[1] if name == "PREMUL_SUM" else None
+
+
+# A native enum finds its name by searching all its members.
+_enum_name = functools.cache(operator.attrgetter("name"))
 
 
 def release_work(outputs: Sequence[torch.Tensor]) -> None:
@@ -359,6 +366,7 @@ def virtualized() -> Iterator[None]:
             (_c10d, "rendezvous", _rendezvous),
             (_c10d, "_new_process_group_helper", _create_group),
             (_c10d, "_is_barrier_after_init", _no_store_barrier),
+            (dist, "split_group", _refuse_to_split),
             (device_mesh.DeviceMesh, "__init__", _init_mesh),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
         ):
@@ -393,6 +401,10 @@ def _rendezvous(identity: Identity, original: Any, *args: Any, **kwargs: Any) ->
 def _no_store_barrier(identity: Identity, original: Any) -> int:
     # With TORCH_DIST_INIT_BARRIER=1 torch would wait on the store, without handing over.
     return 0
+
+
+def _refuse_to_split(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise unsupported("split_group; use new_group")
 
 
 def _create_group(
