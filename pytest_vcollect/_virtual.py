@@ -31,6 +31,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
         except (virtual.CollectiveMismatch, virtual.Deadlock) as fault:
             # The message has each rank's line. The traceback has only the scheduler's.
             raise fault.with_traceback(None) from None
+        except pytest.skip.Exception as skip:
+            vars(skip).pop("__notes__", None)  # pytest would print the rank as a part of the reason
+            raise
 
     pyfuncitem.obj = on_ranks
     yield

@@ -168,6 +168,7 @@ def test_on_virtual_ranks(virtual):
     assert "_scheduler.py" not in virtual.output
     assert "Deadlock" in virtual["test_one_rank_returns_early[2ranks]"]
     assert virtual["test_skip_on_one[2ranks]"].startswith("pytest.skip: only here")
+    assert "raised on" not in virtual["test_skip_on_one[2ranks]"]
     assert "not on unittest's" in virtual["test_unittest"]
 
 
