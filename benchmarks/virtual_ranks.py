@@ -2,20 +2,19 @@
 
     python benchmarks/virtual_ranks.py
 
-Linux only. The exit code is 1 if a target is missed. Use an idle machine, with a core for each real rank if
-you have that many: gloo slows down when its ranks share cores.
+It needs Linux with glibc 2.33 or later. The exit code is 1 if a target is missed. Use an idle machine, and
+note its cores: gloo slows down when its ranks share them.
 """
 
+import ctypes
 import gc
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -95,19 +94,30 @@ def against_real_ranks(run: Callable[..., list[float]]) -> Iterator[Row]:
         yield f"all_reduce on {ranks} ranks: {figures}", "over 1×", virtual < gloo
 
 
+class Mallinfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def malloc_in_use() -> int:
+    """In bytes. The resident size would hide a small leak, as it moves by whole pages of up to 2 MiB."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = Mallinfo
+    counts = mallinfo2().counts
+    return counts[4] + counts[7]  # hblkhd and uordblks: mapped, and taken from the arenas
+
+
 def leaks(run: Callable[..., object]) -> Iterator[Row]:
     def footprint(runs: int) -> tuple[int, int, int]:
         for _ in range(runs):
             run(small_test, 4)
         gc.collect()
-        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return threading.active_count(), len(gc.get_objects()), resident_pages * resource.getpagesize()
+        return threading.active_count(), sys.getallocatedblocks(), malloc_in_use()
 
     before = footprint(100)  # allocators and caches fill first
     threads, objects, memory = (new - old for old, new in zip(before, footprint(RUNS), strict=True))
-    figures = f"{threads:+} threads, {objects:+} objects, {memory / 2**10:+.0f} KiB"
-    holds = threads == 0 and objects < RUNS / 10 and memory < 2**20
-    yield f"{RUNS} runs of 4 ranks: {figures}", "no thread, 100 objects, 1 MiB", holds
+    figures = f"{threads:+} threads, {objects:+} objects, {memory / 2**10:+.0f} KiB of heap"
+    holds = threads == 0 and objects < RUNS / 2 and memory < 64 * RUNS
+    yield f"{RUNS} runs of 4 ranks: {figures}", "no thread; per run, under half an object and 64 bytes", holds
 
 
 def scaling(run: Callable[..., object]) -> Iterator[Row]:

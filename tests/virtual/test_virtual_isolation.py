@@ -79,6 +79,27 @@ def test_each_rank_has_its_own_generators_which_start_as_the_callers(generator):
         assert results[rank] == draws(rank, lambda: None)
 
 
+@pytest.mark.parametrize("kind", ["MT19937", "Philox"])
+def test_hand_overs_keep_numpys_stream_whatever_its_bit_generator(kind):
+    generators = pytest.importorskip("numpy.random")
+
+    def draws(between):
+        values = [generators.randn()]
+        with_a_spare = generators.get_state(legacy=False)
+        for step in (generators.randn, lambda: generators.set_state(with_a_spare), generators.randn):
+            values.append(step())
+            between()
+        return [*values, *generators.rand(700), between(), generators.randn()]
+
+    original = generators.get_bit_generator()
+    generators.set_bit_generator(getattr(generators, kind)(0))
+    try:
+        results = run(lambda: draws(dist.barrier), 2)
+        assert results == [draws(lambda: None)] * 2
+    finally:
+        generators.set_bit_generator(original)
+
+
 def test_each_rank_has_its_own_environment(monkeypatch):
     monkeypatch.setenv("INHERITED", "yes")
 

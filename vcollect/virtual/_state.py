@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -54,13 +55,19 @@ class RankStates:
 
 
 def _python_slots(world_size: int) -> Iterator[Slot]:
-    yield Slot(_read_environment, _write_environment, functools.partial(_rank_environment, world_size))
-    yield Slot(random.getstate, random.setstate, comparable=True)
+    yield Slot(
+        lambda: _encoded_environment().copy(),
+        _write_environment,
+        functools.partial(_rank_environment, world_size),
+    )
+    yield Slot(random.getstate, random.setstate)
     # Context managers save and restore these, and those of different ranks overlap instead of nesting.
     yield attributes(sys, "stdout", "stderr", "excepthook")
     yield attributes(warnings, "filters", "showwarning", "_showwarnmsg_impl")
-    if (numpy_slot := _numpy_slot()) is not None:
-        yield numpy_slot
+    with contextlib.suppress(ImportError):  # torch works without NumPy
+        from ._numpy_state import numpy_slot
+
+        yield numpy_slot()
 
 
 def _torch_slots() -> Iterator[Slot]:
@@ -75,37 +82,23 @@ def _torch_slots() -> Iterator[Slot]:
         yield Slot(generator.get_state, generator.set_state)
 
 
-@functools.cache
-def _numpy_slot() -> Slot | None:
-    try:
-        import numpy.random
-    except ImportError:
-        return None
-    get_state: Callable[..., Any] = numpy.random.get_state
-
-    def read() -> Any:
-        state = get_state(legacy=False)
-        # As lists, states compare with ``==``, and NumPy loads them faster.
-        state["state"] = {
-            k: v.tolist() if isinstance(v, numpy.ndarray) else v for k, v in state["state"].items()
-        }
-        return state
-
-    return Slot(read, numpy.random.set_state, comparable=True)
+def _encoded_environment() -> dict[bytes, bytes]:
+    # What ``os.environ`` wraps. Decoding every entry, as its methods do, would dominate a hand-over.
+    entries: dict[bytes, bytes] = vars(os.environ)["_data"]
+    return entries
 
 
-def _read_environment() -> dict[Any, Any]:
-    # The encoded entries: ``os.environ.copy()`` decodes every one, which would dominate a hand-over.
-    return dict(vars(os.environ)["_data"])
-
-
-def _write_environment(wanted: dict[Any, Any]) -> None:
-    # Through ``os.environ``, so that native code and child processes see the rank's values too.
-    present = _read_environment()
-    for key in present.keys() - wanted.keys():
-        del os.environ[os.fsdecode(key)]
-    for key, value in wanted.items() - present.items():
-        os.environ[os.fsdecode(key)] = os.fsdecode(value)
+def _write_environment(wanted: dict[bytes, bytes]) -> None:
+    # With ``putenv``, so that native code and child processes see the rank's values too.
+    present = _encoded_environment()
+    for key, value in wanted.items():
+        if present.get(key) != value:
+            os.putenv(key, value)
+            present[key] = value
+    if len(present) > len(wanted):
+        for key in present.keys() - wanted.keys():
+            os.unsetenv(key)
+            del present[key]
 
 
 def _rank_environment(world_size: int, callers: dict[Any, Any], rank: int) -> dict[Any, Any]:
