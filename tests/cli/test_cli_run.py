@@ -116,6 +116,7 @@ def test_each_rank_has_its_own_logging_folder_and_exit_handlers():
         log.addHandler(logging.StreamHandler(sys.stderr))
         os.chdir("out")
         atexit.register(lambda: print("exit", dist.get_rank(), os.listdir()))
+        atexit.unregister(atexit.register(print, "withdrawn"))
         dist.barrier()
         log.info(f"info {rank}")
         log.warning(f"warning {rank}")

@@ -8,6 +8,8 @@ import importlib.abc
 import logging
 import sys
 import sysconfig
+import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -15,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from . import _script_internals
-from ._scheduler import current_rank
+from ._scheduler import Rank, current_rank
 from ._slot import Slot, patched
 
 
@@ -31,32 +33,46 @@ class OwnModules(importlib.abc.MetaPathFinder):
         self._names = {"__main__"}
         self._is_own_folder = {folder: True}
         # A rank can hand over halfway through an import, so the lock that it holds has to go with it.
-        self._tables = (sys.modules, _script_internals.import_locks(), logging.root.manager.loggerDict)
-        self._exit_handlers: dict[int, contextlib.ExitStack] = {}
+        locks = _script_internals.import_locks()
+        self._tables: list[dict[str, Any]] = [sys.modules, locks, logging.root.manager.loggerDict]
+        self._exit_handlers: dict[Rank | None, list[tuple[Any, Any, Any]]] = defaultdict(list)
 
     def slot(self) -> Slot:
         return Slot(self._read, self._write, lambda callers, rank: [{} for _ in self._tables])
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        register = atexit.register
+        """Watch imports, and hold back what the modules give to ``atexit``, for `run_exit_handlers`."""
+        register_for_process, unregister_for_process = atexit.register, atexit.unregister
 
-        def register_for_rank(handler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def register(handler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             rank = current_rank()
             if rank is None or sys._getframe(1).f_globals.get("__name__") not in self._names:
-                return register(handler, *args, **kwargs)
-            return self.exit_handlers(rank.index).callback(handler, *args, **kwargs)
+                return register_for_process(handler, *args, **kwargs)
+            self._exit_handlers[rank].append((handler, args, kwargs))
+            return handler
+
+        def unregister(handler: Callable[..., Any]) -> None:
+            unregister_for_process(handler)
+            entries = self._exit_handlers[current_rank()]
+            entries[:] = [entry for entry in entries if entry[0] != handler]
 
         sys.meta_path.insert(0, self)
         try:
-            with patched(atexit, register=register_for_rank):
+            with patched(atexit, register=register, unregister=unregister):
                 yield
         finally:
             sys.meta_path.remove(self)
 
-    def exit_handlers(self, rank: int) -> contextlib.ExitStack:
-        """What the modules gave to ``atexit`` on ``rank``. It has to run while that rank's groups exist."""
-        return self._exit_handlers.setdefault(rank, contextlib.ExitStack())
+    def run_exit_handlers(self) -> None:
+        """Call those of this rank, while its groups and modules exist. As at exit, errors are only shown."""
+        entries = self._exit_handlers[current_rank()]
+        while entries:
+            handler, args, kwargs = entries.pop()
+            try:
+                handler(*args, **kwargs)
+            except Exception:
+                traceback.print_exc()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -72,8 +88,10 @@ class OwnModules(importlib.abc.MetaPathFinder):
         return None
 
     def _is_own(self, spec: ModuleSpec) -> bool:
-        places = spec.submodule_search_locations or [spec.origin if spec.has_location else None]
-        folders = [Path(place).resolve().parent for place in places if place]
+        places = spec.submodule_search_locations or (
+            [spec.origin] if spec.has_location and spec.origin else []
+        )
+        folders = [Path(place).resolve().parent for place in places]
         for folder in folders:
             if folder not in self._is_own_folder:
                 self._is_own_folder[folder] = not _holds_installed_code(folder)

@@ -40,7 +40,8 @@ def run_script(
     def main(rank: int) -> None:
         os.environ.update(_torchrun_environment(rank, world_size))
         sys.argv = list(argv)
-        with gpu or contextlib.nullcontext(), _exit_status(rank), modules.exit_handlers(rank):
+        with gpu or contextlib.nullcontext(), _exit_status(rank), contextlib.ExitStack() as at_exit:
+            at_exit.callback(modules.run_exit_handlers)
             if is_module:
                 runpy.run_module(program, run_name="__main__", alter_sys=True)
             else:

@@ -53,7 +53,9 @@ class Signals:
         if number not in _FORWARDED and callable(handler):
             warnings.warn(f"virtual ranks do not call handlers of signal {number}", stacklevel=2)
         handlers = self._handlers.setdefault(number, {})
-        previous = handlers.pop(rank, signal.SIG_DFL)
+        previous = handlers.pop(
+            rank, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        )
         if handler not in (signal.SIG_DFL, signal.default_int_handler, self._receive):
             handlers[rank] = handler
         return previous

@@ -108,7 +108,7 @@ def _await(call: str, store: Any, condition: Callable[[], bool], timeout: timede
         # Only ranks write to it, so once none can run there is nothing to wait for.
         deadline = None if timeout is None else 0.0
     else:
-        deadline = time.monotonic() + (timeout or base.timeout).total_seconds()
+        deadline = time.monotonic() + (timeout or store.timeout).total_seconds()
     rank.wait_until(condition, _Wait(call, _faults.call_site(sys._getframe())), deadline)
     if not condition():
         raise dist.DistStoreError(f"wait timeout in store.{call}")
