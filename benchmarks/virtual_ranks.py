@@ -121,8 +121,14 @@ def leaks(run: Callable[..., object]) -> Iterator[Row]:
 
 
 def scaling(run: Callable[..., object]) -> Iterator[Row]:
-    sizes = (16, 64, 256, 1024)
-    costs = [median_time(lambda size=size: run(small_test, size), 3) / size for size in sizes]
+    sizes = (16, 128, 1024)
+
+    def cost(size: int) -> float:
+        # As many ranks in all for each size, or the small ones would fit between two garbage collections.
+        return median_time(lambda: [run(small_test, size) for _ in range(sizes[-1] // size)], 1) / sizes[-1]
+
+    # The better of two rounds, since the first also starts the threads.
+    costs = list(map(min, [cost(size) for size in sizes], [cost(size) for size in sizes]))
     figures = ", ".join(f"{cost * 1e6:.0f} us of {size}" for size, cost in zip(sizes, costs, strict=True))
     yield f"a test, per rank: {figures}", "within 2×", costs[-1] < 2 * costs[0]
 
