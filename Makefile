@@ -1,8 +1,8 @@
 # Every target sets up .venv first. TORCH chooses the torch to install: make test TORCH=torch==2.13.0
 PYTHON ?= python3
 TORCH ?= torch
-# Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,dev,cuda
-EXTRAS ?= test,dev
+# Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,examples,dev,cuda
+EXTRAS ?= test,examples,dev
 ARGS ?=
 
 RUN := .venv/bin/python -m

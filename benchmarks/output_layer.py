@@ -17,7 +17,7 @@ MIB = 1 << 20
 
 
 def contenders(
-    tokens: int, size: int, classes: int, backward: bool = True
+    tokens: int, size: int, classes: int, chunk_size: int | None
 ) -> dict[str, dict[str, Step | None]]:
     """For each loss, steps that return it with the gradients of the hidden states and the weight."""
     hidden, teacher_hidden = torch.randn(2, tokens, size, device="cuda", dtype=torch.bfloat16).unbind()
@@ -35,17 +35,17 @@ def contenders(
         return logits @ weight, logits.T @ hidden
 
     def step(loss: Callable[[], torch.Tensor]) -> Step:
-        return lambda: (value := loss(), *(torch.autograd.grad(value, leaves) if backward else ()))
+        return lambda: (value := loss(), *torch.autograd.grad(value, leaves))
 
     steps: dict[str, dict[str, Step | None]] = {
         "KL": {
             "products": lambda: products(True),
-            "vcollect": step(lambda: vc.linear_kl_div(*leaves, *teacher)),
+            "vcollect": step(lambda: vc.linear_kl_div(*leaves, *teacher, chunk_size=chunk_size)),
             "Liger": None,
         },
         "cross-entropy": {
             "products": lambda: products(False),
-            "vcollect": step(lambda: vc.linear_cross_entropy(*leaves, labels)),
+            "vcollect": step(lambda: vc.linear_cross_entropy(*leaves, labels, chunk_size=chunk_size)),
             "Liger": None,
         },
     }
@@ -87,13 +87,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--hidden", type=int, default=4096)
     parser.add_argument("--classes", type=int, default=128256)
+    parser.add_argument("--chunk-size", type=int)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16, with backward")
 
-    for loss, steps in contenders(args.tokens, args.hidden, args.classes).items():
+    for loss, steps in contenders(args.tokens, args.hidden, args.classes, args.chunk_size).items():
         present = {name: step for name, step in steps.items() if step is not None}
         results = {name: step() for name, step in present.items()}
         if "Liger" in results:
@@ -116,11 +117,11 @@ def main() -> None:
                 f"  {loss:14}{name:9}{times[name]:7.1f} ms {ratio:5.2f}x the products, peak {peak:5.0f} MiB"
             )
 
-    print("vcollect's peak while it works through the chunks, less the fp32 sums of the two gradients:")
+    print("vcollect's peak beyond the two gradients and their fp32 sums:")
     for tokens in (args.tokens, 10 * args.tokens):
-        for loss, steps in contenders(tokens, args.hidden, args.classes, backward=False).items():
+        for loss, steps in contenders(tokens, args.hidden, args.classes, args.chunk_size).items():
             assert steps["vcollect"] is not None
-            extra = peak_bytes(steps["vcollect"]) - 4 * (tokens + args.classes) * args.hidden
+            extra = peak_bytes(steps["vcollect"]) - (2 + 4) * (tokens + args.classes) * args.hidden
             print(f"  {loss:14}{tokens:7} tokens {extra / MIB:5.0f} MiB")
 
 

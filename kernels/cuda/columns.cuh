@@ -16,7 +16,7 @@ struct ColumnWalk {
   int64_t splits, line = 0, split = 0, column;
 
   VC_DEVICE ColumnWalk(const vc_layout& layout, int64_t splits) : layout(layout), splits(splits) {
-    const int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x, packs = uint64_t(layout.columns) / P;
+    const int64_t thread = int64_t{blockIdx.x} * kColumnBlock + threadIdx.x, packs = uint64_t(layout.columns) / P;
     column = thread * P;
     if (thread < packs) return;
     const int64_t task = thread / packs;
@@ -44,7 +44,7 @@ struct ColumnWalk {
 };
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock, P == 1 && Pass::Inputs::kCount > 1 ? 3 : 4)
+__global__ void __launch_bounds__(kColumnBlock, P == 1 && Pass::Inputs::kCount > 1 ? 6 : 8)
     reduce_columns(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                    const int64_t splits, const Sink sink) {
   using Inputs = typename Pass::Inputs;
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kBlock, P == 1 && Pass::Inputs::kCount > 1 ? 3
 }
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kColumnBlock)
     map_columns(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                 const int64_t splits) {
   using Inputs = typename Pass::Inputs;

@@ -11,11 +11,21 @@
 
 namespace vc {
 
+struct Grid {
+  unsigned blocks, block;
+
+  Grid(unsigned blocks, unsigned block = kBlock) : blocks(blocks), block(block) {}
+};
+
+inline Grid column_grid(const vc_layout& layout, int64_t splits, int pack) {
+  return {blocks_for(layout.lines * splits * (layout.columns / pack), kColumnBlock), kColumnBlock};
+}
+
 // Makes the call's device current while it lives, and keeps the first error.
 class Launcher {
  public:
-  explicit Launcher(const vc_call& call, int block = kBlock)
-      : stream_(static_cast<cudaStream_t>(call.stream)), block_(block), device_(call.device) {
+  explicit Launcher(const vc_call& call)
+      : stream_(static_cast<cudaStream_t>(call.stream)), device_(call.device) {
     keep(cudaGetDevice(&previous_));
     if (previous_ != device_) keep(cudaSetDevice(device_));
   }
@@ -52,9 +62,9 @@ class Launcher {
   }
 
   template <class... Arguments>
-  void operator()(void (*kernel)(Arguments...), unsigned blocks, std::decay_t<Arguments>... arguments) {
+  void operator()(void (*kernel)(Arguments...), Grid grid, std::decay_t<Arguments>... arguments) {
     void* addresses[] = {&arguments...};
-    if (!error_) keep(cudaLaunchKernel(reinterpret_cast<void*>(kernel), blocks, block_, addresses, 0, stream_));
+    if (!error_) keep(cudaLaunchKernel(reinterpret_cast<void*>(kernel), grid.blocks, grid.block, addresses, 0, stream_));
   }
 
   int64_t result() const { return -int64_t{error_}; }
@@ -63,7 +73,7 @@ class Launcher {
   void keep(cudaError_t error) { error_ = error_ ? error_ : error; }
 
   cudaStream_t stream_;
-  int block_, device_, previous_ = 0;
+  int device_, previous_ = 0;
   cudaError_t error_ = cudaSuccess;
 };
 
@@ -133,9 +143,9 @@ int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
     if constexpr (Pass::kColumns) {
       if (layout.columns > 1) {
         const int64_t splits = plan_reduce_columns(layout, P, kColumnBatch<P>, launch.capacity());
-        const unsigned blocks = blocks_for(layout.lines * splits * (layout.columns / P));
+        const Grid grid = column_grid(layout, splits, P);
         return in_parts(splits, [&](const Sink& sink, const Merge&) {
-          launch(reduce_columns<Pass, P>, blocks, pass, layout, tensors_of(call), splits, sink);
+          launch(reduce_columns<Pass, P>, grid, pass, layout, tensors_of(call), splits, sink);
           return false;
         });
       }
@@ -163,8 +173,8 @@ int64_t map(const Pass& pass, const vc_layout& layout, const vc_call& call) {
     if constexpr (Pass::kColumns) {
       if (layout.columns > 1) {
         const int64_t splits = plan_map_columns(layout);
-        const unsigned blocks = blocks_for(layout.lines * splits * (layout.columns / P));
-        launch(map_columns<Pass, P>, blocks, pass, layout, tensors_of(call), splits);
+        const Grid grid = column_grid(layout, splits, P);
+        launch(map_columns<Pass, P>, grid, pass, layout, tensors_of(call), splits);
         return launch.result();
       }
     }

@@ -7,6 +7,9 @@ namespace vc {
 
 constexpr int kLog2Block = 8, kBlock = 1 << kLog2Block;
 
+// Threads that walk down columns are short-lived, and a smaller block makes room for the next sooner.
+constexpr int kColumnBlock = 128;
+
 // Resident blocks, which caps a thread's registers: with fewer threads, too few loads are in flight. Three
 // blocks leave 80 registers, which a pass over several inputs needs if it is not to spill.
 template <class Inputs>
@@ -42,7 +45,7 @@ inline int log2_team_for(int64_t threads) {
   return log2;
 }
 
-inline unsigned blocks_for(int64_t threads) { return ceil_div(threads, kBlock); }
+inline unsigned blocks_for(int64_t threads, int block = kBlock) { return ceil_div(threads, block); }
 
 struct RowPlan {
   int log2_team, packs_per_split;

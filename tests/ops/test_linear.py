@@ -29,9 +29,9 @@ BOTH = pytest.mark.parametrize("is_kl", [False, True], ids=["cross_entropy", "kl
 
 
 def layer(draw, rows, classes, size, dtype, *, bias=True):
-    """Multiples of 1/8, whose products and sums are exact: every way to compute the logits rounds alike."""
+    """Small multiples of 1/4. Their logits are exact in bf16, however a library orders its roundings."""
     shapes = [(*rows, size), (classes, size), *[(classes,)] * bias]
-    return [(draw.normal(*shape) * 6).round().div(8).to(dtype) for shape in shapes]
+    return [(draw.normal(*shape) * 3).round().div(4).to(dtype) for shape in shapes]
 
 
 def run(student, teacher, selector, **options):
@@ -78,12 +78,12 @@ def check(draw, is_kl, batch=None, vocab=None):
     denominator = draw.choice([None, 3]) if reduction == "mean" else None
     divisor = (denominator or max(1, counts.sum().item())) if reduction == "mean" else 1
 
-    def rounded_logits(tensors):
-        return exact(F.linear(*[x.double() for x in tensors]).to(tensors[0].dtype))
+    def logits_of(tensors):
+        return exact(F.linear(*[x.double() for x in tensors]))
 
-    logits = rounded_logits(student)
+    logits = logits_of(student)
     losses = (
-        references.kl(logits, rounded_logits(teacher), **options) * counts
+        references.kl(logits, logits_of(teacher), **options) * counts
         if is_kl
         else references.cross_entropy(logits, selector, **options)
     )

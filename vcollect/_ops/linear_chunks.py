@@ -58,7 +58,7 @@ def _chunks(job: Job, student: Layer) -> Iterator[_Chunk]:
     """Each chunk's logits, which go when the next chunk is asked for. No rows make one empty chunk."""
     layers = [student, *job.teachers]
     weights = [layer.weight.to(layer.dtype) for layer in layers]
-    biases = [None if layer.bias is None else layer.bias.to(layer.dtype) for layer in layers]
+    biases = [None if layer.bias is None else layer.bias.to(layer.dtype).contiguous() for layer in layers]
     count = student.hidden.shape[:-1].numel()
     for start in range(0, max(count, 1), job.chunk_size):
         rows = slice(start, min(start + job.chunk_size, count))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import _script_internals
+from . import _torch_internals
 
 _INDEXED_GPU = re.compile(r"cuda:\d+")
 
@@ -29,8 +29,8 @@ class OneGpu(TorchFunctionMode):
     def elsewhere(self) -> Iterator[None]:
         """Also redirect backward, and the functions that take a plain index, such as ``set_device``."""
         with (
-            _script_internals.device_indices_through(self._redirect),
-            _script_internals.backward_within(lambda: self),
+            _torch_internals.device_indices_through(self._redirect),
+            _torch_internals.backward_within(lambda: self),
         ):
             yield
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import _script_internals
+from . import _torch_internals
 from ._scheduler import Rank, current_rank
 from ._slot import Slot, patched
 
@@ -33,7 +33,7 @@ class OwnModules(importlib.abc.MetaPathFinder):
         self._names = {"__main__"}
         self._is_own_folder = {folder: True}
         # A rank can hand over halfway through an import, so the lock that it holds has to go with it.
-        locks = _script_internals.import_locks()
+        locks = _torch_internals.import_locks()
         self._tables: list[dict[str, Any]] = [sys.modules, locks, logging.root.manager.loggerDict]
         self._exit_handlers: dict[Rank | None, list[tuple[Any, Any, Any]]] = defaultdict(list)
 

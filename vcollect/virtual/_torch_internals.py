@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from ._faults import unsupported
-from ._slot import Slot, attributes
+from ._slot import Slot, attributes, patched
 
 # Untyped, because the stubs of private names differ between versions.
 _torch: Any = torch
@@ -492,3 +492,49 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         spec.loader.exec_module = execute
         return spec
+
+
+# Script mode
+
+# Each has its own binding of the function through which its API turns a device argument into an index.
+_DEVICE_INDEX_USERS = (
+    "torch.accelerator",
+    "torch.accelerator.memory",
+    "torch.accelerator.random",
+    "torch.cuda",
+    "torch.cuda.memory",
+    "torch.nn.parallel.distributed",
+)
+
+
+@contextlib.contextmanager
+def device_indices_through(redirect: Callable[[int], int]) -> Iterator[None]:
+    """Apply ``redirect`` to the device arguments of ``torch.cuda``, ``torch.accelerator`` and DDP."""
+
+    def redirecting(original: Callable[..., int]) -> Callable[..., int]:
+        return lambda *args, **kwargs: redirect(original(*args, **kwargs))
+
+    with contextlib.ExitStack() as undo:
+        for module in filter(None, map(sys.modules.get, _DEVICE_INDEX_USERS)):
+            original = _require(module, "_get_device_index")
+            undo.enter_context(patched(module, _get_device_index=redirecting(original)))
+        yield
+
+
+def backward_within(
+    context: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> contextlib.AbstractContextManager[None]:
+    """Run autograd's engine inside ``context()``. Torch sets function modes aside on the way there."""
+    original = _require(torch.autograd, "_engine_run_backward")
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    return patched(torch.autograd, _engine_run_backward=run_backward)
+
+
+def import_locks() -> dict[str, Any]:
+    """Python's table of the locks that threads hold while they import, by module name."""
+    locks: dict[str, Any] = vars(importlib)["_bootstrap"]._module_locks
+    return locks
