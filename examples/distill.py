@@ -32,8 +32,19 @@ class Model(torch.nn.Module):
 
     def __init__(self, name: str, device: torch.device, group: dist.ProcessGroup | None) -> None:
         super().__init__()
-        whole = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        layer = whole.get_output_embeddings()
+        # Eager attention has a deterministic backward, so the ranks' trunks stay equal without being synced.
+        whole = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager"
+        )
+        layer = whole.eval().get_output_embeddings()
+        with torch.no_grad():
+            probe = torch.arange(4)[None]
+            if not torch.allclose(
+                whole(probe).logits, layer(whole.base_model(probe)[0]), rtol=1e-4, atol=1e-4
+            ):
+                sys.exit(
+                    f"{name} scales or caps its logits, and this example needs a plain linear output layer"
+                )
         self.classes = len(layer.weight)
         rows = slice(None) if group is None else slice(*vc.shard_range(self.classes, group))
         self.trunk = whole.base_model
@@ -108,8 +119,11 @@ def load(
     args: argparse.Namespace, device: torch.device, group: dist.ProcessGroup | None
 ) -> tuple[Model, Model]:
     student, teacher = Model(args.student, device, group), Model(args.teacher, device, group)
-    if student.classes != teacher.classes:
-        sys.exit(f"the student has {student.classes} classes and the teacher {teacher.classes}")
+    ours, theirs = (
+        transformers.AutoTokenizer.from_pretrained(name).get_vocab() for name in (args.student, args.teacher)
+    )
+    if student.classes != teacher.classes or ours != theirs:
+        sys.exit(f"{args.student} and {args.teacher} have different vocabularies")
     return student, teacher.requires_grad_(False)
 
 

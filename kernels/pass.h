@@ -77,8 +77,8 @@ constexpr float kLog2e = 1.44269504088896340736f;
 constexpr float kLn2 = 0.69314718055994530942f;
 
 // No accumulator takes more steps than this in a row. Beside one dominant term, each step can lose 6e-8 in the
-// same direction, and 64 of them exceed the stated accuracy.
-constexpr int kMaxSteps = 32;
+// same direction. KL combines three such sums, and with 32 steps that can reach the stated accuracy.
+constexpr int kMaxSteps = 24;
 
 template <int I, class T>
 struct Slot {

@@ -142,8 +142,8 @@ _calls, _patches = {}, contextlib.ExitStack()
 def _counted(name):
     collective = getattr(collectives, name)
 
-    def counted(x, group):
-        result = collective(x, group)
+    def counted(x, group, **options):
+        result = collective(x, group, **options)
         _calls.get(dist.get_rank(), []).append((name, result.nbytes))
         return result
 

@@ -20,7 +20,7 @@ struct KlLogits : ClassLoss {
   // two thirds of them: they hold no logit far above the maxima so far, which can then stay as they are.
   template <int N>
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[2][N], Real) const {
-    constexpr float kHeadroom = 512;
+    constexpr float kHeadroom = 32;  // a maximum that lags further leaves an offset too large to cancel
     const auto below_p = [&](int i) VC_LAMBDA { return x[0][i] - state.p.max; };
     const auto below_q = [&](int i) VC_LAMBDA { return x[1][i] - state.q.max; };
     Real p[N];

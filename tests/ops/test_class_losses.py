@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 
 import pytest
 import references
@@ -269,6 +270,18 @@ def test_a_flat_row_beside_one_peak_does_not_drift(device, backend, name):
     labels = torch.tensor([0, 128255], device=device)
     paired = name in ("kl", "jsd")
     check(Draw(0, device), Case(name, list(x[: 1 + paired]), None if paired else labels, {}), restride=False)
+
+
+@pytest.mark.parametrize(("width", "late"), [(768, 32), (49152, 2048)])
+def test_a_peak_after_a_lower_one_keeps_the_accuracy(device, backend, width, late):
+    # A kernel may keep an early maximum for a while. The tail is made of terms near half an ulp of the sums.
+    for early, other, tail in itertools.product((-1.5, -2.6, -3.1, -5.5), (-0.5, -3, -4), (-16.6, -17.3)):
+        teacher = Draw(0, device).normal(4, width) * 0.05 + tail
+        teacher[:, :8], teacher[:, late : late + 8] = early, 0
+        student = teacher.clone()
+        student[:, :8] = other
+        for pair in ((student, teacher), (teacher, student)):
+            assert_value(vc.kl_div_with_logits(*pair, reduction="none"), references.kl(*map(exact, pair)))
 
 
 @on_ranks(1, 3)

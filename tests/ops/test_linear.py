@@ -263,6 +263,32 @@ def test_autograd_features(device, is_kl, reduction):
         expected[0].sum().backward()
 
 
+@on_ranks(2)
+def test_the_default_chunks_are_the_same_whatever_a_rank_holds_or_trains(device):
+    hidden, labels = (
+        torch.zeros(9000, 4, device=device, requires_grad=True),
+        torch.zeros(9000, dtype=torch.int64, device=device),
+    )
+    weight = hidden.new_zeros(5 - 4 * dist.get_rank(), 4).requires_grad_(dist.get_rank() == 1)
+    loss = vc.linear_cross_entropy(
+        hidden, weight, labels, sharding=vc.Sharding(vocab=dist.group.WORLD, vocab_start=5 * dist.get_rank())
+    )
+    loss.backward()
+    assert loss.exp().item() == pytest.approx(6, rel=1e-5)
+
+
+def test_the_teacher_may_come_from_inference_mode(device):
+    student, teacher, selector = simple(device, True)
+    with torch.inference_mode():
+        inferred = [x.clone() for x in teacher]
+    torch.testing.assert_close(
+        *[
+            torch.autograd.grad(run(student, x, selector, reduction="none").sum(), student)
+            for x in (teacher, inferred)
+        ]
+    )
+
+
 def test_it_runs_inside_a_compiled_function():
     student, teacher, selector = simple("cpu", True)
     losses = [
@@ -307,6 +333,8 @@ def test_a_fault_in_one_chunk_leaves_no_rank_waiting(device):
         "target is 99",
         here=batch.rank(),
     )
+    with vc.checked(), pytest.raises(ValueError, match="disagree on hidden"):
+        vc.linear_cross_entropy(hidden + vocab.rank(), weight, labels * 0, **options)
     with vc.checked(), pytest.raises(ValueError, match="disagree on chunk_size"):
         vc.linear_cross_entropy(hidden, weight, labels * 0, **options | {"chunk_size": 3 + vocab.rank()})
 

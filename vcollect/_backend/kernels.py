@@ -36,6 +36,7 @@ KERNELS = {
     "log_softmax": Kernel(inputs=2, fields=0, columns=True),
     "weighted_sum": Kernel(inputs=1, fields=1, columns=True),
     "centred_dot": Kernel(inputs=1, fields=1),
+    "scale": Kernel(inputs=2, fields=0),
     "kl_div": Kernel(inputs=2, fields=1),
     "kl_logits": Kernel(inputs=2, fields=7, values=2),
     "jsd": Kernel(inputs=2, fields=3, values=2),

@@ -10,7 +10,6 @@ from vcollect._ranks import checks
 from vcollect._ranks.sharding import Sharding, mesh_of
 
 from . import arguments, class_arguments, linear_chunks
-from .autograd import is_recorded
 from .class_arguments import Checked, Denominator
 from .class_loss import Loss
 from .cross_entropy import cross_entropy_loss
@@ -18,8 +17,8 @@ from .divergences import kl_loss
 from .linear_chunks import Layer
 
 _CHUNK_BYTES = {"cpu": 128 << 20}
-_GPU_CHUNK_BYTES = 1 << 30  # of logits
-_ENOUGH_ROWS = 4096
+_GPU_CHUNK_BYTES = 1088 << 20  # of logits and hidden states
+_MOST_ROWS = 8192  # each chunk costs a pass over the weight's fp32 gradient, which by now hardly shows
 _USUAL_VOCAB_SIZE = 131072
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
@@ -49,7 +48,8 @@ def linear_cross_entropy(
         target: [...], global class ids.
         bias: [classes].
         chunk_size: How many rows have their logits at once, the same on every rank of `sharding.vocab`. By
-            default, those that take 1 GiB on a GPU, or up to the size of the weight's gradient more.
+            default, those that take about 1 GiB on a GPU. A split vocabulary with no `vocab_size` is taken
+            to have 131072 classes.
         reduce_hidden_grad: Whether to sum the gradient of `hidden` across `sharding.vocab`. Pass False if
             `hidden` has already been through `replicate`, or the like.
     """
@@ -143,6 +143,7 @@ def _run(
                 **of_vocab,
                 "chunk_size": found[2],
                 "reduce_hidden_grad": reduce_hidden_grad,
+                **{f"{prefix}hidden": x for prefix, (x, _, _) in given.items()},
             },
             of_batch,
         ]
@@ -194,14 +195,9 @@ def _chunk_size(
         if arguments.integer("chunk_size", given) < 1:
             raise ValueError(f"chunk_size is {given}; expected at least 1")
         return int(given)
-    weight, itemsize = layers[0].weight, layers[0].dtype.itemsize
+    weight = layers[0].weight
     # Ranks that split the vocabulary have to make the same chunks, so their own widths must play no part.
     width = len(weight) if vocab is None else -(-(vocab_size or _USUAL_VOCAB_SIZE) // vocab.size())
-    budget = _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES)
-    row_bytes = width * sum(layer.dtype.itemsize for layer in layers)
-    rows = budget // row_bytes
-    if is_recorded(weight):
-        # Each chunk costs a pass over the weight's fp32 gradient. To need fewer, the logits borrow the room
-        # that the rounded gradient takes once they are gone.
-        rows = max(rows, min(_ENOUGH_ROWS, (budget + width * weight.shape[1] * itemsize) // row_bytes))
+    row_bytes = sum((width + layer.weight.shape[1]) * layer.dtype.itemsize for layer in layers)
+    rows = min(_MOST_ROWS, _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES) // row_bytes)
     return rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product

@@ -123,6 +123,25 @@ class _Gradients:
         if of_bias is not None:
             (of_bias.zero_() if first else of_bias).add_(slope.sum(0, dtype=of_bias.dtype))
 
+    def finish(self, job: Job) -> list[torch.Tensor | None]:
+        """The totals, after that of the hidden states has been summed across the vocabulary, in place."""
+        if self.totals[0] is not None and job.reduce_hidden_grad and job.call.vocab is not None:
+            collectives.total(self.totals[0], job.call.vocab, in_place=True)
+        return self.totals
+
+
+def _rounded(total: torch.Tensor, scale: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """total * scale as the gradient of `like`, in one pass and with no wide copy."""
+    row_data = (scale.to(total.dtype),)
+    return backend.map("scale", "forward", (total.view(-1),), (like.dtype,), (0,), row_data=row_data)[0].view(
+        like.shape
+    )
+
+
+def _savable(x: torch.Tensor | None) -> torch.Tensor | None:
+    """A teacher often runs under inference mode, whose tensors autograd does not keep."""
+    return x.clone() if x is not None and not torch.compiler.is_compiling() and x.is_inference() else x
+
 
 def _add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, first: bool) -> None:
     """total += a @ b, in the dtype of `total`, whose contents are ignored if this is the `first` term."""
@@ -173,9 +192,9 @@ class _LinearLoss(torch.autograd.Function):
         with _no_autocast(student):
             loss, divisor, states = _forward(job, student, gradients)
         if gradients is None:
-            kept = [states, job.selector, *[x for teacher in job.teachers for x in teacher[:3]]]
+            kept = [states, job.selector, *[_savable(x) for teacher in job.teachers for x in teacher[:3]]]
         else:
-            kept = gradients.totals
+            kept = gradients.finish(job)
         ctx.save_for_backward(hidden, weight, bias, divisor, *kept)
         # Tensors stay out of ctx, where autograd would neither free them nor notice a change.
         ctx.job = job._replace(teachers=[], selector=None, denominator=None)
@@ -205,14 +224,11 @@ class _LinearLoss(torch.autograd.Function):
                         upstream[chunk.rows] if upstream.ndim else upstream,
                         divisor,
                     )
-            totals, scale = gradients.totals, upstream.new_ones(())
+            totals, scale = gradients.finish(job), upstream.new_ones(())
         else:
             totals, scale = kept, upstream / divisor
-        if totals[0] is not None and job.reduce_hidden_grad and job.call.vocab is not None:
-            totals = [collectives.total(totals[0], job.call.vocab), *totals[1:]]
-        # With `out`, the product is rounded as it is written, and no wide copy is made.
         results = [
-            None if total is None else torch.mul(total.view(x.shape), scale, out=x.new_empty(x.shape))
+            None if total is None else _rounded(total, scale, x)
             for total, x in zip(totals, (hidden, weight, bias), strict=True)
         ]
         return *results, None, None

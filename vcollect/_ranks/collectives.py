@@ -22,9 +22,9 @@ def scatter(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
     return received.view(x.shape)
 
 
-def total(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
-    """The sum of every rank's x, in a new tensor."""
-    summed = x.clone(memory_format=torch.contiguous_format).view(-1)
+def total(x: torch.Tensor, group: ProcessGroup, *, in_place: bool = False) -> torch.Tensor:
+    """The sum of every rank's x, in a new tensor, or else `in_place` in a contiguous x."""
+    summed = (x if in_place else x.clone(memory_format=torch.contiguous_format)).view(-1)
     dist.all_reduce(summed, group=group)
     return summed.view(x.shape)
 
