@@ -1,6 +1,7 @@
 """The kit passes correct code, and catches planted bugs and names them."""
 
 import re
+import threading
 
 import pytest
 import references
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import DTYPES, INF, NAN, Draw
+from torch.utils.checkpoint import checkpoint
 
 import vcollect as vc
 from vcollect.testing import assert_matches_single_device
@@ -130,6 +132,58 @@ def test_a_missing_max_shift(offset):
 def test_a_collective_that_all_ranks_skip():
     assert "likely cause: a skipped collective" in failure(lambda x: x.sum(1), lambda x: x.sum(1))
     assert "a skipped collective" in failure(lambda x: x.softmax(1), lambda x: x.softmax(1), out_dim=1)
+
+
+@pytest.mark.parametrize("size", [3e-3, 1e-5])
+def test_a_skipped_collective_on_small_values(size):
+    def own(x):
+        return x.square().sum() / X.numel()
+
+    def reference(x):
+        return x.square().mean()
+
+    assert "likely cause: a skipped collective" in failure(own, reference, X * size, dims=[0])
+    assert_matches_single_device(lambda x: total(own(x)), reference, [X * size], dims=[0])
+
+
+def test_small_values_may_cancel_to_zero_or_round_to_the_steps_of_fp16():
+    with torch.no_grad():
+        inputs = [torch.cat([X, -X], 1)]
+        assert_matches_single_device(lambda x: total(x.sum(1)), lambda x: x.sum(1), inputs, dims=[1])
+        assert_matches_single_device(lambda x: x / 2**22, lambda x: x / 2**22, [X.half()], dims=[None])
+
+
+def test_a_reentrant_checkpoint():
+    def sharded(x):
+        return checkpoint(logsumexp, x, use_reentrant=True)
+
+    assert_matches_single_device(sharded, lambda x: x.logsumexp(1), [X], dims=[1])
+    message = failure(lambda x: ScaledGradient.apply(sharded(x), world().size()), lambda x: x.logsumexp(1))
+    assert "the gradient is 2× the reference" in message
+
+
+def test_every_call_has_its_own_copy_of_other_inputs():
+    def scale(x, factors):
+        return x * factors.pop()
+
+    factors = [2]
+    assert_matches_single_device(scale, scale, [X, factors], dims=[1, None], out_dim=1)
+    assert factors == [2]
+    with pytest.raises(TypeError, match="input 1 is lock, which cannot be deep-copied"):
+        assert_matches_single_device(scale, scale, [X, threading.Lock()], dims=[1, None])
+
+
+def test_a_module_as_an_input():
+    def apply(x, module):
+        return module(x)
+
+    inputs, options = [X, torch.nn.Linear(12, 3)], {"dims": [0, None], "out_dim": 0}
+    with pytest.raises(RuntimeError) as caught:
+        assert_matches_single_device(apply, apply, inputs, **options)
+    assert "in float64" in caught.value.__notes__[0]
+    assert_matches_single_device(apply, lambda x, module: module.double()(x), inputs, **options)
+    assert inputs[1].weight.dtype == torch.float32
+    assert inputs[1].weight.grad is None
 
 
 def test_a_collective_that_an_empty_rank_skips():

@@ -12,6 +12,9 @@ _RTOL = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 2e-3, torch.bf
 # Larger elements are taken for masks, such as -1e9, which must not loosen the check of the others.
 _MASK = 1e4
 
+# A smaller reference is taken for 0 but for float64's rounding, and so gives no scale.
+_ZERO = 1e-12
+
 
 @dataclasses.dataclass(frozen=True)
 class Tolerance:
@@ -32,15 +35,18 @@ class Tolerance:
         """Fill in the defaults, for a reference `whole` of something that went through `dtypes`."""
         if not whole.is_floating_point():
             return cls(0, 0, False)
+        floats = [dtype for dtype in (*dtypes, whole.dtype) if dtype.is_floating_point]
         if rtol is None:
-            floats = [dtype for dtype in (*dtypes, whole.dtype) if dtype.is_floating_point]
             rtol = max(_RTOL.get(dtype, 2 * torch.finfo(dtype).eps) for dtype in floats)
         if atol is None:
             # In proportion to the tensor: under a fixed atol, the small gradient of a mean would always pass.
             ordinary = whole.abs()[whole.abs() < _MASK]
             scale = ordinary.max().item() if ordinary.numel() else 0.0
-            # A value may be a sum that cancels, and so may a gradient that is 0 but for float64's rounding.
-            floor = min(rtol, 1e-5) if not gradient or scale < 1e-12 else 0.0
+            floor = min(rtol, 1e-5)  # for a sum that cancels
+            if scale >= _ZERO:
+                # Far below the reference, or any small value would pass. But fp16 has no finer steps.
+                step = max(info.smallest_normal * info.eps for info in map(torch.finfo, floats))
+                floor = 0.0 if gradient else min(floor, max(1e-2 * scale, 2 * step))
             atol = max(rtol * scale, floor)
         return cls(rtol, atol, gradient)
 

@@ -1,6 +1,8 @@
 """`assert_matches_single_device`: runs the reference once, and the sharded function on every split."""
 
+import copy
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -16,6 +18,11 @@ from vcollect.testing._splits import Split, splits
 T = TypeVar("T")
 
 __tracebackhide__ = True  # pytest then shows a failure at the caller's line
+
+_FLOAT64_NOTE = (
+    "reference_fn gets the floating-point tensors among the inputs in float64. Convert what else it uses, "
+    "as in `lambda x, module: module.double()(x)`, where an input `module` is its own copy"
+)
 
 
 def assert_matches_single_device(
@@ -40,14 +47,15 @@ def assert_matches_single_device(
             returns a tensor or a tuple of tensors. To learn where its shard starts, it can take
             ``torch.arange(size)`` as one more split input.
         reference_fn: The same computation on the whole inputs. Floating-point ones arrive in float64.
-        inputs: The whole inputs, which are not modified.
+        inputs: The whole inputs, which are not modified. Each call gets a deep copy of the non-tensors.
         dims: For each input, the dimension to split, or None if every rank gets all of it. Every rank
             has to end up with the whole gradient of such an input.
         out_dim: The dimension along which the result stays split, or None if every rank has all of it.
             For a tuple of results, one for all or one for each.
         world_sizes: The numbers of ranks to try.
         rtol: By default it suits the narrowest dtype among the inputs and the result.
-        atol: By default ``rtol`` times the largest element of the reference.
+        atol: By default ``rtol`` times the largest element of the reference. Pass it for a sum that
+            cancels, whose error is in proportion to its terms.
 
     Raises:
         AssertionError: With the split, the rank, the worst element and, if one fits, the likely cause.
@@ -89,7 +97,12 @@ class _Check:
         self._dtypes = [inputs[i].dtype for i in floats]
         self._wanted = ([i for i in floats if inputs[i].requires_grad] or floats) if self._grad_mode else []
 
-        results, leaves = _call("reference_fn", reference_fn, _in_float64(inputs), self._wanted)
+        try:
+            results, leaves = _call("reference_fn", reference_fn, _in_float64(inputs), self._wanted)
+        except RuntimeError as error:
+            if re.search("double|float64|dtype", str(error), re.IGNORECASE):
+                vars(error).setdefault("__notes__", []).append(_FLOAT64_NOTE)
+            raise
         self._out_dims = _arguments.out_dims(out_dim, results)
         self._values = [x.detach().double() if _is_float(x) else x for x in results]
         generator = torch.Generator().manual_seed(0)
@@ -160,8 +173,10 @@ def _call(
     name: str, fn: Callable[..., Any], inputs: Sequence[Any], wanted: list[int]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The results of `fn` on copies of the inputs, which it may overwrite, and the leaves behind those."""
+    memo: dict[int, Any] = {}  # one for all, so that inputs which point at each other still do
     own = [
-        x.detach().requires_grad_(i in wanted) if isinstance(x, Tensor) else x for i, x in enumerate(inputs)
+        x.detach().requires_grad_(i in wanted) if isinstance(x, Tensor) else _deep_copy(i, x, memo)
+        for i, x in enumerate(inputs)
     ]
     result = fn(
         *(x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in own)
@@ -169,14 +184,24 @@ def _call(
     return _arguments.results(name, result), [own[i] for i in wanted]
 
 
+def _deep_copy(index: int, x: object, memo: dict[int, Any]) -> Any:
+    try:
+        return copy.deepcopy(x, memo)
+    except Exception as error:
+        raise TypeError(
+            f"input {index} is {type(x).__name__}, which cannot be deep-copied for each rank; "
+            f"to share it, reach it through a closure. The cause: {error}"
+        ) from error
+
+
 def _backward(results: list[Tensor], upstream: Sequence[Tensor | None], leaves: list[Tensor]) -> list[Tensor]:
     pairs = [
         (x, u.to(x)) for x, u in zip(results, upstream, strict=True) if u is not None and x.requires_grad
     ]
-    if not (pairs and leaves):
-        return [torch.zeros_like(leaf) for leaf in leaves]
-    outputs, gradients = zip(*pairs, strict=True)
-    return [x.to_dense() for x in torch.autograd.grad(outputs, leaves, gradients, materialize_grads=True)]
+    if pairs and leaves:
+        # Reentrant checkpoints refuse `torch.autograd.grad`, and `inputs=` too.
+        torch.autograd.backward([x for x, _ in pairs], [u for _, u in pairs])
+    return [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves]
 
 
 def _random_like(x: Tensor, generator: torch.Generator) -> Tensor:
