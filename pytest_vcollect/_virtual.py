@@ -2,7 +2,11 @@
 
 import contextlib
 import copy
+import os
+import unittest
+import warnings
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -25,29 +29,56 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
         __tracebackhide__ = True
         from vcollect import virtual
 
-        copies = [_own_copy(arguments) for _ in range(world.size)]
+        copies = [_own_copy(arguments, warn=rank == 1) for rank in range(world.size)]
+        skips: list[BaseException] = []
+
+        def program() -> None:
+            __tracebackhide__ = True
+            try:
+                body(**copies.pop())
+            except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skip:
+                skips.append(skip)  # the others go on, since a failure of theirs counts for more
+
         try:
-            virtual.run(lambda: body(**copies.pop()), world.size, timeout=_mark.timeout_of(pyfuncitem))
+            with _environment_patches_dropped(pyfuncitem):
+                virtual.run(program, world.size, timeout=_mark.timeout_of(pyfuncitem))
         except (virtual.CollectiveMismatch, virtual.Deadlock) as fault:
-            # The message has each rank's line. The traceback has only the scheduler's.
-            raise fault.with_traceback(None) from None
-        except pytest.skip.Exception as skip:
-            vars(skip).pop("__notes__", None)  # pytest would print the rank as a part of the reason
-            raise
+            if not (skips and isinstance(fault, virtual.Deadlock)):  # ranks may wait for one that skipped
+                # The message has each rank's line. The traceback has only the scheduler's.
+                raise fault.with_traceback(None) from None
+        if skips:
+            raise skips[0]
 
     pyfuncitem.obj = on_ranks
     yield
     pyfuncitem.obj = body
 
 
-def _own_copy(arguments: dict[str, Any]) -> dict[str, Any]:
+@contextlib.contextmanager
+def _environment_patches_dropped(item: pytest.Function) -> Iterator[None]:
+    """A rank's environment ends with the run. `monkeypatch` would put its old values back into pytest's."""
+    # pytest has no public way to drop a patch without undoing it.
+    records = getattr(item.funcargs.get("monkeypatch"), "_setitem", [])
+    earlier = len(records)
+    try:
+        yield
+    finally:
+        records[earlier:] = [record for record in records[earlier:] if record[0] is not os.environ]
+
+
+def _own_copy(arguments: dict[str, Any], *, warn: bool) -> dict[str, Any]:
     """One rank's arguments. pytest's own objects, and those that cannot be copied, are shared."""
     own = dict(arguments)
     memo: dict[int, Any] = {}  # one for all, so that an optimizer still points at its model
     for name, value in arguments.items():
-        if not type(value).__module__.startswith(("_pytest.", "pytest")):
-            with contextlib.suppress(Exception):
-                attempt = dict(memo)  # a failure leaves half-built objects in it
-                own[name] = copy.deepcopy(value, attempt)
-                memo = attempt
+        if isinstance(value, ModuleType) or type(value).__module__.startswith(("_pytest.", "pytest")):
+            continue
+        try:
+            attempt = dict(memo)  # a failure leaves half-built objects in it
+            own[name] = copy.deepcopy(value, attempt)
+            memo = attempt
+        except Exception as error:
+            if warn:
+                message = f"virtual ranks share the fixture {name!r}, since it cannot be deep-copied: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
     return own

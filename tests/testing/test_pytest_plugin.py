@@ -1,6 +1,7 @@
 """The `ranks` mark and `--real-ranks`, as another project sees them. One session answers many questions."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -66,6 +67,12 @@ def test_one_rank_fails():
     assert dist.get_rank() + 40 == 40
     dist.barrier()
 
+@pytest.mark.parametrize("leave", ["skip", "xfail"])
+def test_fails_beside(leave):
+    if dist.get_rank() == 0:
+        getattr(pytest, leave)("only rank 1 checks")
+    assert dist.get_rank() + 50 == 50
+
 @pytest.mark.xfail(raises=AssertionError, reason="known", strict=True)
 def test_xfail():
     note("after")
@@ -93,7 +100,30 @@ def test_dies():
 """
 
 VIRTUAL_ONLY = """
-import unittest
+import json, unittest
+
+@pytest.fixture
+def not_a_leaf():
+    return torch.ones(1, requires_grad=True) * 2
+
+def test_shares(not_a_leaf, capsys, caplog, tmp_path_factory, pytestconfig, record_property):
+    pass
+
+def test_patches(monkeypatch, ones):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.delenv("WORLD_SIZE")
+    monkeypatch.setenv("FROM_FIXTURE", "no")
+    monkeypatch.setattr(json, "dumps", None)
+    monkeypatch.setitem(vars(json), "loads", None)
+    dist.barrier()
+
+@pytest.fixture
+def outside():
+    return dict(os.environ)
+
+def test_patches_are_gone(outside):
+    assert not {"LOCAL_RANK", "WORLD_SIZE", "FROM_FIXTURE"} & outside.keys()
+    assert json.loads(json.dumps(1)) == 1
 
 @pytest.mark.ranks(1, 3)
 def test_sizes(request):
@@ -158,6 +188,8 @@ def check_what_both_kinds_share(session):
     assert session["test_xfail_in_the_body[1ranks]"].startswith("pytest.xfail: later")
     assert session["test_xpass[2ranks]"].startswith("failure: [XPASS(strict)]")
     assert "assert (1 + 40) == 40" in session["test_one_rank_fails[2ranks]"]
+    for leave in ("skip", "xfail"):
+        assert session[f"test_fails_beside[{leave}-2ranks]"].startswith("failure: assert (1 + 50) == 50")
 
 
 def test_on_virtual_ranks(virtual):
@@ -170,6 +202,15 @@ def test_on_virtual_ranks(virtual):
     assert virtual["test_skip_on_one[2ranks]"].startswith("pytest.skip: only here")
     assert "raised on" not in virtual["test_skip_on_one[2ranks]"]
     assert "not on unittest's" in virtual["test_unittest"]
+
+
+def test_monkeypatch_on_virtual_ranks_leaves_nothing_behind(virtual):
+    assert virtual["test_patches[2ranks]"] == virtual["test_patches_are_gone[2ranks]"] == "passed"
+
+
+def test_a_fixture_that_virtual_ranks_share_is_named(virtual):
+    assert virtual["test_shares[2ranks]"] == "passed"
+    assert re.findall(r"virtual ranks share the fixture '(\w+)'", virtual.output) == ["not_a_leaf"]
 
 
 def test_on_real_ranks_under_xdist(real):
