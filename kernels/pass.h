@@ -50,7 +50,7 @@
 #define VC_EACH(i, n) VC_UNROLL for (int i = 0; i < (n); ++i)
 
 #define VC_EXPORT extern "C" __attribute__((visibility("default")))
-#define VC_PASS(name, traversal, ...)                                           \
+#define VC_PASS(name, traversal, ...)                                         \
   VC_EXPORT int64_t vc_##name(const vc_layout* layout, const vc_call* call) { \
     return vc::traversal(__VA_ARGS__(*call), *layout, *call);                 \
   }
@@ -63,10 +63,16 @@
 namespace vc {
 
 using f32 = float;
-struct bf16 { uint16_t bits; };
-struct f16 { uint16_t bits; };
+struct bf16 {
+  uint16_t bits;
+};
+struct f16 {
+  uint16_t bits;
+};
 // A float input that is usually broadcast along adjacent elements, and is then loaded once for all of them.
-struct uniform { float value; };
+struct uniform {
+  float value;
+};
 
 constexpr float kInf = __builtin_huge_valf();
 constexpr float kNaN = __builtin_nanf("");
@@ -76,8 +82,8 @@ constexpr float kMasked = -1e4f;
 constexpr float kLog2e = 1.44269504088896340736f;
 constexpr float kLn2 = 0.69314718055994530942f;
 
-// No accumulator takes more steps than this in a row. Beside one dominant term, each step can lose 6e-8 in the
-// same direction. KL combines three such sums, and with 32 steps that can reach the stated accuracy.
+// No accumulator takes more steps than this in a row. Beside one dominant term, each step can lose 6e-8 in
+// the same direction. KL combines three such sums, and with 32 steps that can reach the stated accuracy.
 constexpr int kMaxSteps = 24;
 
 template <int I, class T>
@@ -92,7 +98,9 @@ struct Types {
 
   // Calls visit(Slot<i, the i-th type>{}) for each type.
   template <class Visit>
-  static VC_DEVICE void each(Visit visit) { each_from<0, Visit, Ts...>(visit); }
+  static VC_DEVICE void each(Visit visit) {
+    each_from<0, Visit, Ts...>(visit);
+  }
 
   static constexpr int bytes(int index) {
     constexpr int sizes[] = {sizeof(Ts)...};

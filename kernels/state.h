@@ -53,7 +53,9 @@ template <class State>
 constexpr int kFields = sizeof(State) / sizeof(Real);
 
 template <class State>
-VC_DEVICE Real& field(State& state, int index) { return reinterpret_cast<Real*>(&state)[index]; }
+VC_DEVICE Real& field(State& state, int index) {
+  return reinterpret_cast<Real*>(&state)[index];
+}
 
 // Reads from states that lie as [rows, fields].
 template <class State>

@@ -11,7 +11,9 @@ constexpr int kColumnBatch = 4;
 constexpr int kTileVectors = 32, kTile = kTileVectors * kLanes;
 constexpr int64_t kColumnSplit = kColumnBatch * kMaxSteps;
 
-inline int64_t column_splits(const vc_layout& layout) { return most(1, ceil_div(layout.length, kColumnSplit)); }
+inline int64_t column_splits(const vc_layout& layout) {
+  return most(1, ceil_div(layout.length, kColumnSplit));
+}
 
 // One task, in N tensors.
 template <int N>
@@ -69,7 +71,8 @@ void reduce_columns(const Pass& pass, const vc_layout& layout, const vc_call& ca
     typename Pass::Row row[kTileVectors];
     typename Pass::State state[kTileVectors];
     for (int v = 0; v < walk.vectors; ++v) row[v] = pass.row(walk.rows(v)), state[v] = pass.identity();
-    walk.each_batch([&](int v, const auto& batch) VC_LAMBDA { absorb_batch(pass, state[v], row[v], call, batch); });
+    walk.each_batch([&](int v, const auto& batch)
+                        VC_LAMBDA { absorb_batch(pass, state[v], row[v], call, batch); });
     const int64_t base = walk.split * layout.lines * layout.columns;
     for (int v = 0; v < walk.vectors; ++v) emit(pass, sink, {base + walk.flat(v), walk.lanes(v)}, state[v]);
   });

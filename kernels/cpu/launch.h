@@ -8,7 +8,8 @@ namespace vc {
 
 // `states` is [parts, rows, fields], and each lane takes one row.
 template <class Pass>
-void merge_parts(const Pass& pass, const vc_call& call, const float* states, int64_t parts, const Sink& sink) {
+void merge_parts(const Pass& pass, const vc_call& call, const float* states, int64_t parts,
+                 const Sink& sink) {
   using State = typename Pass::State;
   in_parallel(call, ceil_div(sink.rows, kLanes), parts * sink.rows, [&](int64_t task) {
     const RowIndex rows{task * kLanes, int(least(kLanes, sink.rows - task * kLanes))};

@@ -130,8 +130,8 @@ struct Batch {
 };
 
 template <class Pass, class Row, class B>
-VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const Row& row, const vc_call& call,
-                            const B& batch) {
+VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const Row& row,
+                            const vc_call& call, const B& batch) {
   using Inputs = typename Pass::Inputs;
   Real x[Inputs::kCount][B::kSize];
   batch.template load<Inputs>(call, [&](int input) { return pass.padding(input); }, x);
@@ -142,7 +142,8 @@ template <class Pass, class Row, class B>
 VC_INLINE void apply_batch(const Pass& pass, const Row& row, const vc_call& call, const B& batch) {
   Real x[Pass::Inputs::kCount][B::kSize], y[Pass::Outputs::kCount][B::kSize];
   if (is_skipped(row)) {
-    VC_EACH(t, Pass::Outputs::kCount) VC_EACH(u, B::kSize) y[t][u] = Real{};
+    VC_EACH(t, Pass::Outputs::kCount)
+      VC_EACH(u, B::kSize) y[t][u] = Real{};
     return batch.template store<typename Pass::Outputs>(call, y);
   }
   batch.template load<typename Pass::Inputs>(call, [](int) { return 0.0f; }, x);
@@ -158,7 +159,8 @@ VC_INLINE void apply_batch(const Pass& pass, const Row& row, const vc_call& call
 template <class Pass>
 void emit(const Pass& pass, const Sink& sink, RowIndex rows, typename Pass::State state) {
   constexpr int F = kFields<typename Pass::State>;
-  if (sink.state) VC_EACH(f, F) scatter(sink.state + rows.first * F + f, F, rows.count, field(state, f));
+  if (sink.state)
+    VC_EACH(f, F) scatter(sink.state + rows.first * F + f, F, rows.count, field(state, f));
   if (!sink.value) return;
   Real value[Pass::kValues];
   pass.finish(state, value);

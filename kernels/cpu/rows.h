@@ -40,7 +40,8 @@ struct RowWalk {
     return x[0][0];
   }
 
-  // Calls visit(batch) over the positions [from, to): whole batches while they are dense, then single vectors.
+  // Calls visit(batch) over the positions [from, to): whole batches while they are dense, then single
+  // vectors.
   template <class Visit>
   VC_INLINE void each_batch(int64_t from, int64_t to, Visit visit) const {
     for (; dense && from + kRowBatch * kLanes <= to; from += kRowBatch * kLanes) {
@@ -83,7 +84,8 @@ void reduce_rows(const Pass& pass, const vc_layout& layout, const vc_call& call,
     const int64_t end = is_skipped(row) ? walk.begin : walk.end;
     const auto lanes = fold(pass, walk.begin, end, walk.span(), [&](int64_t from, int64_t to) {
       auto state = pass.identity();
-      walk.each_batch(from, to, [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, state, row, call, batch); });
+      walk.each_batch(from, to,
+                      [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, state, row, call, batch); });
       return state;
     });
     auto state = merge_lanes(pass, lanes, layout.length);
@@ -99,7 +101,8 @@ void map_rows(const Pass& pass, const vc_layout& layout, const vc_call& call) {
   in_parallel(call, layout.lines * row_splits(layout), layout.lines * layout.length, [&](int64_t task) {
     const RowWalk<typename Pass::Inputs, Pass::Inputs::kCount + Pass::Outputs::kCount> walk(layout, task);
     const auto row = pass.row({row_of(layout, walk.line)});
-    walk.each_batch(walk.begin, walk.end, [&](const auto& batch) VC_LAMBDA { apply_batch(pass, row, call, batch); });
+    walk.each_batch(walk.begin, walk.end,
+                    [&](const auto& batch) VC_LAMBDA { apply_batch(pass, row, call, batch); });
   });
 }
 

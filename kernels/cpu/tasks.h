@@ -5,8 +5,8 @@
 
 namespace vc {
 
-// Calls run(task) for each task. `elements` is the size of the whole job: waking threads for a small one costs
-// more than they save.
+// Calls run(task) for each task. `elements` is the size of the whole job: waking threads for a small one
+// costs more than they save.
 template <class Run>
 void in_parallel(const vc_call& call, int64_t tasks, int64_t elements, Run run) {
   const int threads = least(least(call.device, tasks), elements / 32768);

@@ -16,7 +16,8 @@ struct ColumnWalk {
   int64_t splits, line = 0, split = 0, column;
 
   VC_DEVICE ColumnWalk(const vc_layout& layout, int64_t splits) : layout(layout), splits(splits) {
-    const int64_t thread = int64_t{blockIdx.x} * kColumnBlock + threadIdx.x, packs = uint64_t(layout.columns) / P;
+    const int64_t thread = int64_t{blockIdx.x} * kColumnBlock + threadIdx.x,
+                  packs = uint64_t(layout.columns) / P;
     column = thread * P;
     if (thread < packs) return;
     const int64_t task = thread / packs;
@@ -84,7 +85,8 @@ __global__ void __launch_bounds__(kColumnBlock)
       float x[N][U], down[M][U];
       loaded.decode(i, P, x);
       pass.apply(row[i], x, down);
-      VC_EACH(t, M) VC_EACH(u, U) y[t][u * P + i] = down[t][u];
+      VC_EACH(t, M)
+        VC_EACH(u, U) y[t][u * P + i] = down[t][u];
     }
     batch.template store<Outputs>(tensors, 0, y);
   });

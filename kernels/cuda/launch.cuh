@@ -64,7 +64,8 @@ class Launcher {
   template <class... Arguments>
   void operator()(void (*kernel)(Arguments...), Grid grid, std::decay_t<Arguments>... arguments) {
     void* addresses[] = {&arguments...};
-    if (!error_) keep(cudaLaunchKernel(reinterpret_cast<void*>(kernel), grid.blocks, grid.block, addresses, 0, stream_));
+    if (!error_)
+      keep(cudaLaunchKernel(reinterpret_cast<void*>(kernel), grid.blocks, grid.block, addresses, 0, stream_));
   }
 
   int64_t result() const { return -int64_t{error_}; }
@@ -91,7 +92,8 @@ bool can_pack(const vc_layout& layout, const vc_call& call) {
   const bool across = layout.columns > 1;
   if (across && layout.columns % P) return false;
   const vc_strides lead = across ? vc_strides{} : layout.strides[kLead];
-  const uintptr_t lead_start = across ? 0 : reinterpret_cast<uintptr_t>(call.tensors[kLead]) / Inputs::bytes(kLead);
+  const uintptr_t lead_start =
+      across ? 0 : reinterpret_cast<uintptr_t>(call.tensors[kLead]) / Inputs::bytes(kLead);
   for (int t = 0; t < VC_MAX_TENSORS; ++t) {
     if (!call.tensors[t]) continue;
     const int bytes = t < Inputs::kCount ? Inputs::bytes(t) : Outputs::bytes(t - Inputs::kCount);
@@ -150,7 +152,8 @@ int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
         });
       }
     }
-    const RowPlan plan = plan_reduce_rows(layout, P, kRowBatch<Inputs, P>, kReduceSlice<Inputs>, launch.capacity());
+    const RowPlan plan =
+        plan_reduce_rows(layout, P, kRowBatch<Inputs, P>, kReduceSlice<Inputs>, launch.capacity());
     return in_parts(plan.splits, [&](const Sink& sink, const Merge& job) {
       auto* kernel = reduce_rows<Pass, P, false>;
       int counter = -1;

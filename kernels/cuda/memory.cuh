@@ -38,7 +38,9 @@ struct Pack {
   static constexpr int kBytes = P * sizeof(T), kWords = ceil_div(kBytes, 4);
   uint32_t word[kWords];
 
-  VC_DEVICE void fill(float x) { VC_EACH(w, kWords) word[w] = encode(T{}, x, x); }
+  VC_DEVICE void fill(float x) {
+    VC_EACH(w, kWords) word[w] = encode(T{}, x, x);
+  }
 
   VC_DEVICE void load(const T* from) {
     if constexpr (kBytes >= 16) {
@@ -163,7 +165,8 @@ struct Batch {
     Inputs::each([&](auto slot) {
       constexpr int t = decltype(slot)::kIndex;
       const auto* from = static_cast<const typename decltype(slot)::Type*>(tensors.data[t]) + offset[t];
-      if (!Inputs::is_uniform(t)) VC_EACH(u, U) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + (U + u) * stride[t]));
+      if (!Inputs::is_uniform(t))
+        VC_EACH(u, U) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + (U + u) * stride[t]));
     });
   }
 

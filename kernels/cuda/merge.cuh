@@ -49,9 +49,9 @@ __global__ void __launch_bounds__(kBlock) merge_parts(const Pass pass, const Mer
   merge_block(pass, merge, blockIdx.x);
 }
 
-// A second launch is a quarter of a small call. So where a merge fits one block, the traversal's last block to
-// finish does it, in the same order as merge_parts would. Blocks count themselves off in one of these. Each
-// belongs to one stream, whose kernels never overlap, and the last block leaves it at 0.
+// A second launch is a quarter of a small call. So where a merge fits one block, the traversal's last block
+// to finish does it, in the same order as merge_parts would. Blocks count themselves off in one of these.
+// Each belongs to one stream, whose kernels never overlap, and the last block leaves it at 0.
 constexpr int kCounters = 64;
 __device__ unsigned finished_blocks[kCounters];
 

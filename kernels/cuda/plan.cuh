@@ -13,7 +13,9 @@ constexpr int kColumnBlock = 128;
 // Resident blocks, which caps a thread's registers: with fewer threads, too few loads are in flight. Three
 // blocks leave 80 registers, which a pass over several inputs needs if it is not to spill.
 template <class Inputs>
-constexpr int kReduceBlocks = Inputs::kCount > 1 ? 3 : Inputs::bytes(0) == 4 ? 5 : 4;
+constexpr int kReduceBlocks = Inputs::kCount > 1      ? 3
+                              : Inputs::bytes(0) == 4 ? 5
+                                                      : 4;
 template <class Inputs>
 constexpr int kMapBlocks = Inputs::kCount > 1 ? 3 : 4;
 
@@ -62,10 +64,11 @@ struct RowPlan {
 inline RowPlan plan_reduce_rows(const vc_layout& layout, int pack, int batch, int slice, int64_t capacity) {
   const int64_t packs = layout.length / pack, batches = most(1, ceil_div(packs, batch));
   int log2_team = log2_team_for(batches);
-  // Setting out and merging cost as much as two batches. While rows are plentiful, smaller teams take more steps
-  // in between. Under a warp they read shorter runs of memory, so that stops sooner.
+  // Setting out and merging cost as much as two batches. While rows are plentiful, smaller teams take more
+  // steps in between. Under a warp they read shorter runs of memory, so that stops sooner.
   const auto wanted_steps = [&] { return log2_team > 5 ? kTeamSteps : 4; };
-  while (log2_team > 3 && batches < (wanted_steps() << log2_team) && (layout.lines << log2_team) > 2 * capacity) {
+  while (log2_team > 3 && batches < (wanted_steps() << log2_team) &&
+         (layout.lines << log2_team) > 2 * capacity) {
     --log2_team;
   }
   const int64_t steps = ceil_div(batches, 1 << log2_team);

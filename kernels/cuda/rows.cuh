@@ -57,7 +57,8 @@ struct RowWalk {
 
     Batch<N, P, U> batch;
     batch.column = head + (first + team.member) * P, batch.column_stride = team.size * P;
-    VC_EACH(t, N) batch.offset[t] = start[t] + batch.column * step(t), batch.stride[t] = team.size * P * step(t);
+    VC_EACH(t, N)
+      batch.offset[t] = start[t] + batch.column * step(t), batch.stride[t] = team.size * P * step(t);
 #pragma unroll 1
     for (int left = packs - team.member; left > 0; left -= U * team.size) {
       batch.packs = (left + team.size - 1) >> team.log2_size;
@@ -94,7 +95,8 @@ __global__ void __launch_bounds__(kBlock, kReduceBlocks<typename Pass::Inputs>)
   team.merge(pass, state[0]);
   if (walk.exists() && team.member == 0) {
     if constexpr (kIsClassRow<typename Pass::Row>) {
-      if (walk.split == 0) pass.close(state[0], row, row.column < 0 ? 0.0f : walk.element(tensors, row.column));
+      if (walk.split == 0)
+        pass.close(state[0], row, row.column < 0 ? 0.0f : walk.element(tensors, row.column));
     }
     emit(pass, sink, walk.split * layout.lines + walk.line, state);
   }

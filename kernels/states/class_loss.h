@@ -2,8 +2,8 @@
 //
 // Row data: the labels (int64) or the mask (bytes, or null); the upstream gradient; one float that divides it
 // (or null); the merged states so far.
-// Options: the temperature, one of the loss's own, the upstream's stride; for labels the shard's first column,
-// its width and the label to ignore; the number of ranks that hold a part of each row.
+// Options: the temperature, one of the loss's own, the upstream's stride; for labels the shard's first
+// column, its width and the label to ignore; the number of ranks that hold a part of each row.
 //
 // A state's field `counts` is the number of ranks on which the row counts, or NaN after a fault in the data.
 // The last value of each loss is 1 if that is all of them, 0 if it is none, and otherwise NaN.
@@ -65,7 +65,9 @@ struct ClassLoss {
   }
 
   // `value` where the row counts, and otherwise 0 or NaN.
-  static VC_DEVICE Real if_counted(Real counted, Real value) { return select(counted > 0.0f, value, counted); }
+  static VC_DEVICE Real if_counted(Real counted, Real value) {
+    return select(counted > 0.0f, value, counted);
+  }
 
   // Keeps NaN, which a maximum would drop.
   static VC_DEVICE Real non_negative(Real x) { return select(x < 0.0f, splat(0.0f), x); }
@@ -84,7 +86,9 @@ struct Label {
   }
 
   // `counts`, or NaN for a label that no shard holds, which is out of range.
-  VC_DEVICE Real valid_counts() const { return select((counts == 0.0f) | (owners == 1.0f), counts, splat(kNaN)); }
+  VC_DEVICE Real valid_counts() const {
+    return select((counts == 0.0f) | (owners == 1.0f), counts, splat(kNaN));
+  }
 };
 
 }  // namespace vc

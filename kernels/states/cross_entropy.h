@@ -33,14 +33,17 @@ struct CrossEntropy : ClassLoss {
   VC_DEVICE void absorb(State& state, const Row&, const Real (&x)[1][N], Real count) const {
     if (smoothing != 0) {
       const Real next = state.softmax.max_with(x[0]);
-      const auto below = [&](int i) VC_LAMBDA { return select(count > float(i), x[0][i] - next, splat(0.0f)); };
+      const auto below = [&](int i)
+                             VC_LAMBDA { return select(count > float(i), x[0][i] - next, splat(0.0f)); };
       state.total = state.total_below(next) + sum_of<N>(below);
       state.columns += count;
     }
     state.softmax.absorb(x[0], rate);
   }
 
-  VC_DEVICE void close(State& state, const Row& row, Real picked) const { state.label = Label::of(row, picked); }
+  VC_DEVICE void close(State& state, const Row& row, Real picked) const {
+    state.label = Label::of(row, picked);
+  }
 
   VC_DEVICE State merge(const State& a, const State& b) const {
     const MaxSum softmax = MaxSum::merge(a.softmax, b.softmax, rate);
@@ -61,7 +64,9 @@ template <class X>
 struct CrossEntropyGradient : ClassLoss {
   using Inputs = Types<X>;
   using Outputs = Types<X>;
-  struct Row : ClassRow { Real max, factor, offset; };
+  struct Row : ClassRow {
+    Real max, factor, offset;
+  };
 
   float smoothing;
 

@@ -14,7 +14,9 @@ struct JsdState {
 template <class P, class Q>
 struct JsdPointwise : ClassLoss {
   using Inputs = Types<P, Q>;
-  struct Row : CountedRow { Real max[2], minus_log2_sum[2]; };
+  struct Row : CountedRow {
+    Real max[2], minus_log2_sum[2];
+  };
 
   float share[2], lowest;
 
@@ -41,11 +43,13 @@ struct JsdPointwise : ClassLoss {
     const Real zero = splat(0.0f), one = splat(1.0f);
     VC_EACH(i, N) {
       Real logs[2];
-      VC_EACH(k, 2) logs[k] = fma(larger(splat(lowest), x[k][i] - row.max[k]), splat(rate), row.minus_log2_sum[k]);
+      VC_EACH(k, 2)
+        logs[k] = fma(larger(splat(lowest), x[k][i] - row.max[k]), splat(rate), row.minus_log2_sum[k]);
       const Real gap = logs[0] - logs[1], lower = exp2(-abs(gap)), top = exp2(larger(logs[0], logs[1]));
       const Real relative[2] = {select(gap > 0.0f, one, lower), select(gap > 0.0f, lower, one)};
       const Real mixture = normal_log2(fma(relative[0], splat(share[0]), relative[1] * share[1]));
-      VC_EACH(k, 2) probability[k][i] = top * relative[k], ratio[k][i] = smaller(zero, k ? -gap : gap) - mixture;
+      VC_EACH(k, 2)
+        probability[k][i] = top * relative[k], ratio[k][i] = smaller(zero, k ? -gap : gap) - mixture;
     }
   }
 };
@@ -85,19 +89,24 @@ struct JsdGradient : JsdPointwise<P, Q> {
   using Base = JsdPointwise<P, Q>;
   using Outputs = Types<P, Q>;
   using Base::Base;
-  struct Row : Base::Row { Real divergence[2], factor[2]; };
+  struct Row : Base::Row {
+    Real divergence[2], factor[2];
+  };
 
   VC_DEVICE Row row(RowIndex index) const {
     const auto state = fetch_state<JsdState>(this->states[1], index);
     const Real g = this->scale(index, this->counted(state.counts)) * kLn2;
-    return {Base::row(index), {state.divergence[0], state.divergence[1]}, {g * this->share[0], g * this->share[1]}};
+    return {Base::row(index),
+            {state.divergence[0], state.divergence[1]},
+            {g * this->share[0], g * this->share[1]}};
   }
 
   template <int N>
   VC_DEVICE void apply(const Row& row, const Real (&x)[2][N], Real (&gradient)[2][N]) const {
     Real probability[2][N], ratio[2][N];
     this->compare(row, x, probability, ratio);
-    VC_EACH(k, 2) VC_EACH(i, N) gradient[k][i] = probability[k][i] * (ratio[k][i] - row.divergence[k]) * row.factor[k];
+    VC_EACH(k, 2)
+      VC_EACH(i, N) gradient[k][i] = probability[k][i] * (ratio[k][i] - row.divergence[k]) * row.factor[k];
   }
 };
 

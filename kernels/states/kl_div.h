@@ -30,7 +30,8 @@ struct KlPointwise {
   template <int N>
   VC_DEVICE void probabilities(const Real (&t)[N], Real (&weight)[N]) const {
     VC_EACH(i, N) weight[i] = t[i];
-    if (log_target) VC_EACH(i, N) weight[i] = exp2(t[i] * kLog2e);
+    if (log_target)
+      VC_EACH(i, N) weight[i] = exp2(t[i] * kLog2e);
   }
 
   // log(target / input)
@@ -107,7 +108,9 @@ template <class X, class T, class... Upstream>
 struct KlGradient : KlPointwise<X, T> {
   using Inputs = Types<X, T, Upstream...>;
   using Outputs = Types<X, T>;
-  struct Row { Real factor; };
+  struct Row {
+    Real factor;
+  };
   static constexpr bool kPointwise = sizeof...(Upstream) > 0;
 
   const float* upstream;

@@ -27,7 +27,8 @@ struct KlLogits : ClassLoss {
     VC_EACH(i, N) p[i] = exp2(below_p(i) * rate);
     const Real sum_p = sum_of<N>([&](int i) VC_LAMBDA { return p[i]; });
     const Real sum_q = sum_of<N>([&](int i) VC_LAMBDA { return exp2(below_q(i) * rate); });
-    const Real moment = dot<N>(p, [&](int i) VC_LAMBDA { return larger(splat(-kLargest), below_p(i) - below_q(i)); });
+    const Real moment =
+        dot<N>(p, [&](int i) VC_LAMBDA { return larger(splat(-kLargest), below_p(i) - below_q(i)); });
     if (!all((sum_p + sum_q < kHeadroom) & (abs(moment) < kInf))) return absorb_any(state, x);
     state.p.sum += sum_p, state.q.sum += sum_q, state.moment = fma(moment, splat(kMomentScale), state.moment);
   }
@@ -69,7 +70,9 @@ template <class P, class Q>
 struct KlLogitsGradient : ClassLoss {
   using Inputs = Types<P, Q>;
   using Outputs = Types<P, Q>;
-  struct Row : ClassRow { Real max_p, max_q, factor_p, factor_q, mean; };
+  struct Row : ClassRow {
+    Real max_p, max_q, factor_p, factor_q, mean;
+  };
 
   bool of_p;
 
@@ -80,7 +83,8 @@ struct KlLogitsGradient : ClassLoss {
     // If either side has no softmax, neither has a gradient.
     const Real sum_p = state.p.normaliser(), sum_q = state.q.normaliser();
     const Real g = scale(index, counted(state.counts)) + (sum_p + sum_q) * 0.0f;
-    return {{masked_row(index).skipped}, state.p.max, state.q.max, g / sum_p, g / sum_q, of_p ? state.mean() : g};
+    return {{masked_row(index).skipped}, state.p.max, state.q.max, g / sum_p, g / sum_q,
+            of_p ? state.mean() : g};
   }
 
   template <int N>

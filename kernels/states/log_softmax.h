@@ -10,7 +10,9 @@ template <class X, class Y>
 struct LogSoftmax {
   using Inputs = Types<X>;
   using Outputs = Types<Y>;
-  struct Row { Real max, log_sum; };
+  struct Row {
+    Real max, log_sum;
+  };
   static constexpr bool kColumns = true;
 
   const float* states;
@@ -33,13 +35,16 @@ template <class X, class Y>
 struct LogSoftmaxGradient {
   using Inputs = Types<X, Y>;
   using Outputs = Types<X>;
-  struct Row { Real max, factor, passed; };
+  struct Row {
+    Real max, factor, passed;
+  };
   static constexpr bool kColumns = true;
 
   const float *states, *totals;
 
   explicit LogSoftmaxGradient(const vc_call& call)
-      : states(static_cast<const float*>(call.row_data[0])), totals(static_cast<const float*>(call.row_data[1])) {}
+      : states(static_cast<const float*>(call.row_data[0])),
+        totals(static_cast<const float*>(call.row_data[1])) {}
 
   VC_DEVICE Row row(RowIndex index) const {
     const auto state = fetch_state<MaxSum>(states, index);

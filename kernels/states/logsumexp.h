@@ -38,7 +38,9 @@ template <class X>
 struct LogSumExpGradient {
   using Inputs = Types<X>;
   using Outputs = Types<X>;
-  struct Row { Real max, factor; };
+  struct Row {
+    Real max, factor;
+  };
   static constexpr bool kColumns = true;
 
   const float *states, *upstream;

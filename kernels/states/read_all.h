@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kReadThreads) read_vectors(const uint4* data, 
 inline int64_t read_all(const vc_call& call, int64_t count) {
   Launcher launch(call);
   const Grid grid(ceil_div(count, kReadThreads * kReadLoads), kReadThreads);
-  launch(read_vectors, grid, static_cast<const uint4*>(call.tensors[0]), count, static_cast<float*>(call.value));
+  launch(read_vectors, grid, static_cast<const uint4*>(call.tensors[0]), count,
+         static_cast<float*>(call.value));
   return launch.result();
 }
 #else

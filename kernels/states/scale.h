@@ -7,7 +7,9 @@ template <class X, class Y>
 struct Scale {
   using Inputs = Types<X>;
   using Outputs = Types<Y>;
-  struct Row { Real factor; };
+  struct Row {
+    Real factor;
+  };
   static constexpr bool kColumns = false;
 
   const float* factor;

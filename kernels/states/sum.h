@@ -4,7 +4,9 @@
 namespace vc {
 
 struct Sum {
-  struct State { Real sum; };
+  struct State {
+    Real sum;
+  };
   static constexpr int kValues = 1;
 
   VC_DEVICE State identity() const { return {splat(0.0f)}; }

@@ -39,11 +39,14 @@ struct TokenStats : ClassLoss {
     state.softmax.add(next, weight, rate);
   }
 
-  VC_DEVICE void close(State& state, const Row& row, Real picked) const { state.label = Label::of(row, picked); }
+  VC_DEVICE void close(State& state, const Row& row, Real picked) const {
+    state.label = Label::of(row, picked);
+  }
 
   VC_DEVICE State merge(const State& a, const State& b) const {
     const MaxSum softmax = MaxSum::merge(a.softmax, b.softmax, rate);
-    return {softmax, a.moment_below(softmax.max, rate) + b.moment_below(softmax.max, rate), a.label + b.label};
+    return {softmax, a.moment_below(softmax.max, rate) + b.moment_below(softmax.max, rate),
+            a.label + b.label};
   }
 
   VC_DEVICE void finish(const State& state, Real (&value)[4]) const {
@@ -62,7 +65,9 @@ struct TokenStatsGradient : ClassLoss {
   using Inputs = Types<X>;
   using Outputs = Types<X>;
   using ClassLoss::ClassLoss;
-  struct Row : ClassRow { Real max, slope, offset; };
+  struct Row : ClassRow {
+    Real max, slope, offset;
+  };
 
   VC_DEVICE Row row(RowIndex index) const {
     const auto state = fetch_state<TokenState>(states[0], index);

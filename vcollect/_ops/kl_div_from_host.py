@@ -10,6 +10,8 @@ from vcollect._ops import kl_div
 from vcollect._ops.autograd import is_recorded
 from vcollect._ranks.sharding import Sharding
 
+from .kl_div_arguments import prepare, restore_padding
+
 _CHUNK_BYTES = 16 << 20  # of each input; a copy of this size runs at the full rate of the bus
 _SLOTS = 3  # chunks on the GPU at once
 
@@ -43,7 +45,7 @@ def kl_div_from_host(
     Returns:
         The result on the CPU, complete, so the inputs may be reused at once.
     """
-    input, target, call = kl_div.prepare(
+    input, target, call = prepare(
         "kl_div_from_host",
         input,
         target,
@@ -67,7 +69,7 @@ def kl_div_from_host(
             result.permute(order)[index].copy_(kl_div.terms(chunk[0], chunk[1], part))
     if result is not None:
         kl_div.check_tiling(call, gpu, may_wait=True)
-        return kl_div.restore_padding(result, call)
+        return restore_padding(result, call)
     return kl_div.sum_across(total, call, may_wait=True)[0].cpu()
 
 

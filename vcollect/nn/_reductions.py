@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from vcollect._ops import arguments, kl_div
+from vcollect._ops import arguments
+from vcollect._ops.kl_div import kl_div
+from vcollect._ops.kl_div_arguments import check_options, check_same_shape
 from vcollect._ops.logsumexp import logsumexp
 from vcollect._ops.slices import shard, unshard
 from vcollect._ranks import checks
@@ -70,7 +72,7 @@ class KLDivLoss(torch.nn.Module):
         shard_inputs: bool = False,
     ) -> None:
         super().__init__()
-        kl_div.check_options(reduction, log_target, log_input)
+        check_options(reduction, log_target, log_input)
         mesh_of(sharding)
         self.reduction, self.log_target, self.log_input = reduction, log_target, log_input
         self.sharding, self.shard_inputs = sharding, shard_inputs
@@ -99,7 +101,7 @@ class KLDivLoss(torch.nn.Module):
         return loss
 
     def _loss(self, input: torch.Tensor, target: torch.Tensor, sharding: Sharding | None) -> torch.Tensor:
-        return kl_div.kl_div(
+        return kl_div(
             input,
             target,
             reduction=self.reduction,
@@ -119,7 +121,7 @@ def _check_whole(input: torch.Tensor, target: torch.Tensor) -> checks.Facts:
     """Checks at once, over the whole mesh, what each `shard` would check over one of its groups."""
     arguments.floating("input", input)
     arguments.floating("target", target)
-    kl_div.check_same_shape(input, target)
+    check_same_shape(input, target)
     arguments.dim(0, input.ndim)
     return {
         "the shape": tuple(input.shape),
