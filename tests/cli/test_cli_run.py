@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from cli_calls import assert_refused, vcollect
 from real_ranks import run_launcher
 
-from vcollect.virtual import _script
+from vcollect.virtual import _script, _threads
 from vcollect.virtual._one_gpu import OneGpu
 
 PREAMBLE = (
@@ -344,3 +345,64 @@ def test_a_training_script_gets_the_gradients_of_one_device(device, wrapper, mon
 def test_every_spelling_of_a_ranks_gpu_is_the_one_gpu(spelling):
     finished = job(f"x, name = torch.ones(1), f'cuda:{{rank}}'\nprint(({spelling}).device)", ranks=3)
     assert printed(finished) == ["cuda:0"] * 3
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit(0)"])
+def test_a_rank_waits_for_its_threads_before_its_exit_handlers(ending):
+    finished = job(
+        f"""
+        import atexit, concurrent.futures, pickle, threading, time
+        class State: pass
+        def later(action):
+            thread = threading.Thread(target=lambda: (time.sleep(0.05), action()))
+            thread.start()
+            assert not thread.daemon
+        atexit.register(print, "exit")
+        idle = concurrent.futures.ThreadPoolExecutor(1)
+        idle.submit(int).result()
+        later(lambda: later(lambda: pickle.dumps(State()) and print("saved", dist.get_rank())))
+        {ending}
+    """,
+        "--timeout",
+        30,
+    )
+    assert printed(finished) == ["saved 0", "exit", "saved 1", "exit"]
+
+
+def test_a_thread_may_wait_for_a_later_rank(monkeypatch):
+    monkeypatch.setattr(_threads, "PATIENCE", 0.01)
+    finished = job(
+        """
+        import threading, time
+        def watch():
+            while not os.path.exists("done"):
+                time.sleep(0.01)
+            print("seen")
+        threading.Thread(target=watch).start() if rank == 0 else open("done", "w").close()
+    """,
+        "--timeout",
+        30,
+    )
+    assert printed(finished) == ["seen"]
+
+
+def test_a_thread_does_not_keep_a_failed_job_alive():
+    script = write(
+        "job.py", "import threading; threading.Thread(target=threading.Event().wait).start(); 1 / 0"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(_script.__file__).parents[2])}
+    command = [sys.executable, "-m", "vcollect", "run", script]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+    assert done.returncode == 1
+    assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_rank_that_replaces_print_silences_only_itself():
+    finished = job("""
+        import builtins
+        if rank:
+            builtins.print = lambda *args: None
+        dist.barrier()
+        print(rank)
+    """)
+    assert printed(finished) == ["0"]

@@ -1,5 +1,6 @@
 """Subgroups, device meshes, and the parts of torch that are built on them."""
 
+import io
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing import assert_close
 
 import vcollect
-from vcollect.virtual import run
+from vcollect.virtual import CollectiveMismatch, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*NCCL support is not compiled")
 
@@ -136,6 +137,10 @@ def fn():
 assert "torch._dynamo" not in sys.modules
 assert run(fn, 2) == [0, 1]  # imports dynamo
 assert run(fn, 2) == [0, 1]  # finds it imported
+def with_a_stance():
+    with torch.compiler.set_stance("default"):
+        return fn()
+assert run(with_a_stance, 2) == [0, 1]
 assert not graphs
 torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(()))
 assert graphs
@@ -147,3 +152,59 @@ def test_compile_runs_eagerly_inside_a_run_only_whenever_dynamo_is_imported():
     command = [sys.executable, "-c", COMPILED_PROGRAM]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda rank: {"rank": 1 - rank},
+        lambda rank: {"rank": rank, "world_size": 3},
+        lambda rank: {"store": dist.HashStore(), "rank": 0, "world_size": 1},
+        lambda rank: {"init_method": "env://?rank=0&world_size=2"},
+    ],
+)
+def test_a_rank_cannot_initialise_as_another(options):
+    def fn(options):
+        rank = dist.get_rank()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", **options(rank))
+
+    run(fn, 2, (lambda rank: {"rank": rank, "world_size": 2},))
+    with pytest.raises(ValueError, match=r"init_process_group got (rank|world_size)=\d on virtual rank"):
+        run(fn, 2, (options,))
+
+
+def test_ranks_that_each_create_only_their_own_group_mismatch():
+    def fn(**options):
+        return sum_of_ranks(dist.new_group([0, 1] if dist.get_rank() < 2 else [2, 3], **options))
+
+    with pytest.raises(CollectiveMismatch, match=r"rank 2: new_group\(ranks 2, 3\) at .*test_virtual_groups"):
+        run(fn, 4)
+    assert run(fn, 4, kwargs={"use_local_synchronization": True}) == [1, 1, 5, 5]
+
+
+def test_the_name_of_a_group_is_free_again_after_the_default_group_is_destroyed():
+    def fn():
+        dist.new_group([0, 1])
+        dist.destroy_process_group()
+        dist.init_process_group("gloo")
+        dist.new_group([1, 2])
+
+    run(fn, 3)
+
+
+def test_a_saved_dtensor_combines_with_those_of_another_run():
+    def make():
+        return distribute_tensor(torch.arange(3.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+
+    def save():
+        torch.save(make() + 1, file := io.BytesIO())
+        return file.getvalue()
+
+    def load(saved):
+        return (make() + torch.load(io.BytesIO(saved[dist.get_rank()]), weights_only=False)).full_tensor()
+
+    saved = run(save, 2)
+    assert_close(run(load, 2, (saved,)), [torch.tensor([1.0, 3, 5])] * 2)
+    # What a mesh of a real process has.
+    assert torch.load(io.BytesIO(saved[0]), weights_only=False).device_mesh._thread_id is None

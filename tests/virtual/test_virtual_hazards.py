@@ -79,3 +79,12 @@ def test_a_write_next_to_an_input_passes(device):
         return x[:, 0].tolist()
 
     assert run(fn, 2) == [[2, 3]] * 2
+
+
+@pytest.mark.parametrize("collective", [dist.all_reduce, lambda x: dist.broadcast(x, 0)])
+def test_channels_last_on_some_ranks_only(collective):
+    def fn():
+        layout = [torch.contiguous_format, torch.channels_last][dist.get_rank()]
+        collective(torch.ones(1, 2, 2, 2).contiguous(memory_format=layout))
+
+    warned(fn, "channels-last tensor on some ranks only")

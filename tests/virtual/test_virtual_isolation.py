@@ -1,5 +1,6 @@
 """Ranks are isolated from each other, from the caller, and from later runs."""
 
+import builtins
 import contextlib
 import contextvars
 import gc
@@ -11,6 +12,7 @@ import sys
 import threading
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -229,3 +231,85 @@ def test_runs_leave_no_threads_groups_or_tensors(fails):
     gc.collect()
     assert threading.active_count() == threads
     assert [reference() for reference in references] == [None] * 48
+
+
+def flags():
+    backends = torch.backends
+    return (
+        (backends.cuda.flash_sdp_enabled(), backends.cuda.math_sdp_enabled()),
+        (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.conv.fp32_precision),
+        (backends.fp32_precision, backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision),
+        backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        (Path.cwd(), list(warnings.filters), print, (torch.tensor(1e-30) * 1e-10).item()),
+    )
+
+
+CHANGES = {
+    "attention": lambda: torch.backends.cuda.enable_flash_sdp(False),
+    "anomaly": lambda: torch.autograd.set_detect_anomaly(True, check_nan=False),
+    "deterministic": lambda: torch.set_deterministic_debug_mode("warn"),
+    "matmul precision": lambda: torch.set_float32_matmul_precision("medium"),
+    "cublas tf32": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    "cublas reduction": lambda: setattr(
+        torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False
+    ),
+    "fp32 precision": lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    "conv precision": lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+    "cudnn tf32": lambda: setattr(torch.backends.cudnn, "allow_tf32", False),
+    "cudnn benchmark": lambda: setattr(torch.backends.cudnn, "benchmark", True),
+    "directory": lambda: os.chdir(Path(torch.__file__).parent),
+    "filters": lambda: warnings.filterwarnings("ignore", "one rank's"),
+    "print": lambda: setattr(builtins, "print", lambda *args: None),
+    "denormals": lambda: torch.set_flush_denormal(True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_global_flag_stays_with_the_rank_that_set_it(change):
+    def fn():
+        if dist.get_rank() == 1:
+            CHANGES[change]()
+        own = flags()
+        dist.barrier()
+        assert flags() == own
+        return own
+
+    def older_getters():
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+
+    before, older = flags(), older_getters()
+    assert [own == before for own in run(fn, 3)] == [True, False, True]
+    assert [flags(), *run(flags, 3)] == [before] * 4
+    assert older_getters() == older
+
+
+def test_a_rank_may_remove_its_working_directory(tmp_path):
+    def fn():
+        (folder := tmp_path / str(dist.get_rank())).mkdir()
+        os.chdir(folder)
+        folder.rmdir()
+        dist.barrier()
+
+    before = Path.cwd()
+    run(fn, 2)
+    assert Path.cwd() == before
+
+
+def test_the_threads_of_a_rank_are_not_daemons():
+    assert run(lambda: threading.Thread().daemon, 2) == [False, False]
+
+
+def test_one_rank_at_a_time_may_profile():
+    def fn(ranks):
+        with (
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+            if dist.get_rank() in ranks
+            else contextlib.nullcontext()
+        ):
+            dist.barrier()
+
+    with pytest.raises(NotImplementedError, match="a profiler on several ranks at once"):
+        run(fn, 2, ([0, 1],))
+    run(lambda: (fn([0]), dist.barrier(), fn([1])), 2)

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from vcollect.virtual import Deadlock, _scheduler, run
+from vcollect.virtual import Deadlock, _scheduler, _store, run
 
 
 def default_store():
@@ -147,3 +147,25 @@ def test_a_rank_that_blocks_is_named_in_the_log_without_a_timeout(monkeypatch, c
     assert run(fn, 2) == [True, True]
     assert "virtual rank 0 is blocked" in caplog.text
     assert f"rank 0: is at {__file__}:{fn.__code__.co_firstlineno + 1}" in caplog.text
+
+
+@pytest.mark.parametrize("wait", ["polling check", "polling add"])
+def test_an_endless_poll_is_a_deadlock(wait):
+    with pytest.raises(Deadlock, match=r"ranks 0, 1: waits in store\.(check|add)\(.*key"):
+        run(lambda: dist.get_rank() < 2 and WAITS[wait](default_store()), 3, timeout=30)
+
+
+def test_polls_between_collectives_or_for_one_of_several_keys_are_no_deadlock(monkeypatch):
+    monkeypatch.setattr(_store, "_POLL_LIMIT", 4)
+
+    def fn():
+        store, others = default_store(), dist.new_group([1, 2])
+        if dist.get_rank() == 0:
+            poll(lambda: store.check(["never"]) or store.check(["key"]))
+            return
+        for _ in range(20):
+            store.check(["stop"])
+            dist.barrier(others)
+        store.set("key", "")
+
+    run(fn, 3, timeout=30)

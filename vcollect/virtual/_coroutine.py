@@ -141,12 +141,26 @@ class Coroutine:
         self._to_owner.put(None)
 
 
+class _RankThread(threading.Thread):
+    """A daemon, since it never ends. The threads that a body starts must not inherit that."""
+
+    _serving = False
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return not (self._serving and threading.current_thread() is self)
+
+    def run(self) -> None:
+        self._serving = True
+        super().run()
+
+
 def _take_thread() -> SimpleQueue[Coroutine]:
     parked = _parked.setdefault(os.getpid(), [])
     if parked:
         return parked.pop()
     inbox: SimpleQueue[Coroutine] = SimpleQueue()
-    threading.Thread(target=_serve, args=(inbox, parked), name="vcollect-rank", daemon=True).start()
+    _RankThread(target=_serve, args=(inbox, parked), name="vcollect-rank", daemon=True).start()
     return inbox
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from . import _hazards, _torch_internals, _trace
 from ._call import Call, Channel
@@ -24,10 +25,20 @@ class Endpoint:
         self.matcher = matcher
         self.closed = False
         self._outstanding: dict[Call, _hazards.InputWatch] = {}
+        self._worlds = 0
+
+    def join(self, name: str, members: Sequence[int]) -> Channel:
+        """The channel of a group that this rank is creating."""
+        if not dist.is_initialized():  # with each default group, torch's names start over
+            self._worlds += 1
+        channel = self.matcher.channel(name, members)
+        self.matcher.check_members(self.rank, self._worlds, channel)
+        return channel
 
     def start(self, channel: Channel, share: Share, route: Route | None = None) -> Call:
         """Begin a collective, or a message if it has a route, without blocking. The inputs are read now."""
         self._check_caller()
+        self.rank.store_polls.clear()
         call = Call(self.rank, channel, share)
         _hazards.check_arguments(call)
         subject = share.subject or share.inputs or share.outputs

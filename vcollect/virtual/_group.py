@@ -25,7 +25,7 @@ class VirtualGroup(_torch_internals.PythonProcessGroup):
         self._rank, self._size = members.index(endpoint.rank.index), len(members)
         super().__init__(self._rank, self._size, name)
         self._endpoint = endpoint
-        self._channel = endpoint.matcher.channel(name, members)
+        self._channel = endpoint.join(name, members)
         self._batch: list[Call] | None = None
 
     def barrier(self, opts: Any = None) -> Work:

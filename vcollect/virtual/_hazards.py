@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,19 @@ def check_arguments(call: Call) -> None:
             found = any(t.is_cpu and t.is_floating_point() and t.isnan().any() for t in call.sent.tensors)
         if found:
             _warn(call, f"got a NaN, which real backends can drop in ReduceOp.{share.terms['op']}")
+
+
+def check_layouts(calls: Sequence[Call]) -> None:
+    """Look at matched calls together: gloo pairs the elements of these in the order of memory."""
+    if calls[0].share.name not in ("all_reduce", "reduce", "broadcast"):
+        return
+    for tensors in zip(*(call.share.inputs or call.share.outputs for call in calls), strict=False):
+        plain = [tensor.is_contiguous() for tensor in tensors]
+        if not all(plain) and any(plain) and all(map(_is_contiguous, tensors)):
+            _warn(
+                calls[plain.index(False)],
+                "got a channels-last tensor on some ranks only. Real backends pair the wrong elements",
+            )
 
 
 class InputWatch:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import _faults, _torch_internals
+from . import _faults, _hazards, _torch_internals
 from ._call import Call, Channel, disagreement
 from ._messages import Mailboxes, Route
 from ._parcel import Parcel
@@ -32,6 +33,7 @@ class Matcher:
 
     def __init__(self) -> None:
         self._channels: dict[tuple[str, Sequence[int]], Channel] = {}
+        self._creators: dict[tuple[int, str], tuple[Channel, int, str]] = {}
         self._calls_made: Counter[tuple[Channel, int]] = Counter()
         self._meetings: dict[tuple[Channel, int], dict[int, Call]] = {}
         self._mailboxes = Mailboxes()
@@ -42,6 +44,21 @@ class Matcher:
         if (name, members) not in self._channels:
             self._channels[name, members] = Channel(name, tuple(members))
         return self._channels[name, members]
+
+    def check_members(self, rank: Rank, world: int, channel: Channel) -> None:
+        """Fail if another rank gave the group of this name other members. Real ones would meet by name."""
+        own = channel, rank.index, _faults.call_site(sys._getframe())
+        first = self._creators.setdefault((world, channel.name), own)
+        if first[0] is not channel:
+            states = {
+                index: f"new_group({_faults.format_ranks(group.members)}) at {site}"
+                for group, index, site in (first, own)
+            }
+            headline = (
+                f"the ranks disagree on the members of group {channel.name}. "
+                "Every rank must create every group, in the same order"
+            )
+            rank.fail_run(_faults.CollectiveMismatch(_faults.report(headline, states)))
 
     def post(self, call: Call, route: Route | None) -> None:
         """Enter a collective, or a message if it has a route. The last to arrive computes all results."""
@@ -59,6 +76,7 @@ class Matcher:
         calls = [meeting[member] for member in channel.members]
         if fault := _conflict(calls) or _complete(calls):
             rank.fail_run(_mismatch(fault, channel, number, _describe(meeting)))
+        _hazards.check_layouts(calls)
 
     def polls_in_vain(self, rank: Rank) -> bool:
         """Count a poll that found nothing. True once polling is all that has happened for a long time."""

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from types import FrameType
 
@@ -42,6 +42,8 @@ class Rank:
     def __init__(self, index: int, scheduler: Scheduler, body: Callable[[Rank], None]) -> None:
         self.index = index
         self.awaited: object | None = None
+        # How often each look at a store gave the same answer, since this rank's last collective or message.
+        self.store_polls: Counter[object] = Counter()
         self.coroutine = Coroutine(functools.partial(self._main, body))
         self._scheduler = scheduler
         self._interrupts: deque[Callable[[], object]] = deque()

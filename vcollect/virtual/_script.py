@@ -20,6 +20,7 @@ from ._prefix import prefixed_output
 from ._run import exclusive, run_world
 from ._signals import Signals
 from ._slot import Slot, attributes, patched
+from ._threads import OwnThreads
 
 
 def run_script(
@@ -35,6 +36,7 @@ def run_script(
     folder = Path.cwd() if is_module else Path(program).resolve().parent
     modules = OwnModules(folder, package=program.partition(".")[0] if is_module else None)
     signals = Signals(world_size)
+    threads = OwnThreads()
     gpu = _one_gpu()
 
     def main(rank: int) -> None:
@@ -42,16 +44,19 @@ def run_script(
         sys.argv = list(argv)
         with gpu or contextlib.nullcontext(), _exit_status(rank), contextlib.ExitStack() as at_exit:
             at_exit.callback(modules.run_exit_handlers)
-            if is_module:
-                runpy.run_module(program, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(program, run_name="__main__")
+            with _successful_exit():
+                if is_module:
+                    runpy.run_module(program, run_name="__main__", alter_sys=True)
+                else:
+                    runpy.run_path(program, run_name="__main__")
+            threads.join()
 
     try:
         with (
             exclusive(),
             patched(sys, path=[str(folder), *sys.path]),
             modules.watching(),
+            threads.watching(),
             signals.forwarding(),
             gpu.elsewhere() if gpu else contextlib.nullcontext(),
             prefixed_output() if prefix else contextlib.nullcontext(),
@@ -69,6 +74,15 @@ def run_script(
 
 def _one_gpu() -> OneGpu | None:
     return OneGpu(torch.cuda.current_device()) if _torch_internals.cuda_is_usable() else None
+
+
+@contextlib.contextmanager
+def _successful_exit() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
 
 
 @contextlib.contextmanager
@@ -100,7 +114,6 @@ def _torchrun_environment(rank: int, world_size: int) -> dict[str, str]:
 
 def _interpreter_slots() -> Iterator[Slot]:
     yield attributes(sys, "argv")
-    yield Slot(os.getcwd, os.chdir, comparable=True)
     # Scripts set up logging by rank, often to silence all but the first.
     yield Slot(lambda: logging.root.level, logging.root.setLevel, comparable=True)
     yield attributes(logging.root, "handlers")._replace(

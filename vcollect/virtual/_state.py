@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import os
@@ -63,7 +64,10 @@ def _python_slots(world_size: int) -> Iterator[Slot]:
     yield Slot(random.getstate, random.setstate)
     # Context managers save and restore these, and those of different ranks overlap instead of nesting.
     yield attributes(sys, "stdout", "stderr", "excepthook")
-    yield attributes(warnings, "filters", "showwarning", "_showwarnmsg_impl")
+    yield attributes(warnings, "showwarning", "_showwarnmsg_impl")
+    yield Slot(lambda: warnings.filters, _write_filters, lambda callers, rank: list(callers))
+    yield attributes(builtins, "print")  # often replaced to silence all ranks but the first
+    yield Slot(_read_directory, _write_directory, comparable=True)
     with contextlib.suppress(ImportError):  # torch works without NumPy
         from ._numpy_state import numpy_slot
 
@@ -80,6 +84,27 @@ def _torch_slots() -> Iterator[Slot]:
         generators += torch.cuda.default_generators
     for generator in generators:
         yield Slot(generator.get_state, generator.set_state)
+
+
+def _write_filters(filters: list[Any]) -> None:
+    namespace = vars(warnings)
+    changed = filters != namespace["filters"]
+    namespace["filters"] = filters
+    if changed:  # or a warning that one rank has shown would skip the filters of the next
+        namespace["_filters_mutated"]()
+
+
+def _read_directory() -> str | None:
+    try:
+        return os.getcwd()  # noqa: PTH109 (a Path would slow every hand-over)
+    except FileNotFoundError:  # it was removed
+        return None
+
+
+def _write_directory(directory: str | None) -> None:
+    if directory is not None:
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(directory)
 
 
 def _encoded_environment() -> dict[bytes, bytes]:

@@ -20,6 +20,9 @@ from ._slot import patched
 _NATIVE = dict(vars(dist.Store))
 _NATIVE_TCP_INIT: Any = dist.TCPStore.__init__
 
+# Polls of a ``HashStore`` by one rank, with the same question and answer, that count as waiting.
+_POLL_LIMIT = 2000
+
 
 @contextlib.contextmanager
 def cooperative_stores() -> Iterator[None]:
@@ -56,14 +59,14 @@ def queue_pop(store: dist.Store, key: str, block: bool = True) -> Any:
 def check(store: dist.Store, keys: Sequence[str]) -> Any:
     present = _NATIVE["check"](store, keys)
     if not present:
-        _pass_turn()
+        _poll(f"check({keys!r})", store, functools.partial(_NATIVE["check"], store, keys), present)
     return present
 
 
 def add(store: dist.Store, key: str, amount: int) -> Any:
     total = _NATIVE["add"](store, key, amount)
     if amount == 0:  # the idiom for polling a counter
-        _pass_turn()
+        _poll(f"add({key!r}, 0)", store, functools.partial(_NATIVE["add"], store, key, 0), total)
     return total
 
 
@@ -86,9 +89,26 @@ class _Wait:
         return f"store.{self.call} at {self.site}"
 
 
-def _pass_turn() -> None:
-    if (rank := current_rank()) is not None:
-        rank.pass_turn()
+def _poll(call: str, store: dist.Store, ask: Callable[[], object], answer: object) -> None:
+    """Give the others a turn. A loop that polls for something that never comes has to end as a deadlock."""
+    rank, base = current_rank(), _base(store)
+    if rank is None:
+        return
+    if isinstance(base, dist.HashStore):
+        key_count = base.num_keys()
+        rank.store_polls[call, answer, key_count] += 1
+        if rank.store_polls[call, answer, key_count] > _POLL_LIMIT:
+            rank.store_polls.clear()
+            # Any new key ends the wait, since the loop may poll several.
+            wait = _Wait(call, _faults.call_site(sys._getframe()))
+            rank.wait_until(lambda: ask() != answer or base.num_keys() != key_count, wait, None)
+    rank.pass_turn()
+
+
+def _base(store: Any) -> Any:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _await_keys(method: str, store: dist.Store, keys: Sequence[str], timeout: Any = None) -> None:
@@ -98,9 +118,7 @@ def _await_keys(method: str, store: dist.Store, keys: Sequence[str], timeout: An
 
 def _await(call: str, store: Any, condition: Callable[[], bool], timeout: timedelta | None = None) -> None:
     """Hand over until ``condition`` holds, so that the native call returns at once."""
-    rank, base = current_rank(), store
-    while isinstance(base, dist.PrefixStore):
-        base = base.underlying_store
+    rank, base = current_rank(), _base(store)
     # A store written in Python need not have ``check``. If it wraps a native store, it hands over there.
     if rank is None or not isinstance(base, (dist.HashStore, dist.FileStore, dist.TCPStore)) or condition():
         return

@@ -14,6 +14,7 @@ import itertools
 import operator
 import sys
 import threading
+import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -35,7 +36,38 @@ _DTENSOR = "torch.distributed.tensor"
 _C10D_TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 _C10D_SCALARS = {"_group_count": 0, "_backend": None, "_default_pg_init_method": None}
 _C10D_OTHERS = ("_world", "_World", "_new_process_group_helper", "_is_barrier_after_init", "rendezvous")
+# The names of a getter and its setter in ``torch._C``. The priority order of attention kernels is left out:
+# torch sets it for the GPU once per process, in whichever rank first runs attention.
+_SWITCHES = (
+    *(
+        (f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}")
+        for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
+    *(
+        (f"_get_{name}", f"_set_{name}")
+        for name in (
+            "cublas_allow_bf16_reduced_precision_reduction",
+            "cublas_allow_fp16_accumulation",
+            "cublas_allow_fp16_reduced_precision_reduction",
+            "cudnn_benchmark",
+            "cudnn_deterministic",
+            "cudnn_enabled",
+            "deterministic_fill_uninitialized_memory",
+            "math_sdp_allow_fp16_bf16_reduction",
+            "mkldnn_deterministic",
+            "mkldnn_enabled",
+        )
+    ),
+)
 _REQUIRED = (
+    *(f"_C.{name}" for pair in _SWITCHES for name in pair),
+    *(
+        f"_C._{verb}_{name}"
+        for verb in ("get", "set")
+        for name in ("cudnn_allow_tf32", "deterministic_algorithms")
+    ),
+    *(f"_C._{verb}_fp32_precision_{verb}ter" for verb in ("get", "set")),
+    *(f"autograd.profiler._{verb}_profiler" for verb in ("prepare", "enable", "disable")),
     *(f"distributed.distributed_c10d.{name}" for name in (*_C10D_TABLES, *_C10D_SCALARS, *_C10D_OTHERS)),
     "_C._DisableAutocast",
     "_C._InferenceMode",
@@ -242,6 +274,7 @@ class ThreadSettings:
 
     num_threads: int
     stream: torch.cuda.Stream | None
+    flush_denormal: bool
 
     @classmethod
     def of_this_thread(cls) -> ThreadSettings:
@@ -249,9 +282,12 @@ class ThreadSettings:
         in_use = torch.cuda.is_initialized() and _torch._C._cuda_hasPrimaryContext(
             torch.cuda.current_device()
         )
-        return cls(torch.get_num_threads(), torch.cuda.current_stream() if in_use else None)
+        # Torch has no getter for this mode of the processor, but Python's floats obey it too.
+        flush_denormal = sys.float_info.min / 2 == 0
+        return cls(torch.get_num_threads(), torch.cuda.current_stream() if in_use else None, flush_denormal)
 
     def apply(self) -> None:
+        torch.set_flush_denormal(self.flush_denormal)
         if torch.get_num_threads() != self.num_threads:
             torch.set_num_threads(self.num_threads)
         if self.stream is not None:
@@ -325,6 +361,56 @@ def slots() -> Iterator[Slot]:
     )
     yield Slot(_read_loss_handlers, _write_loss_handlers, lambda callers, rank: {}, comparable=True)
     yield Slot(_read_rng_tracker, _write_rng_tracker, lambda callers, rank: None, comparable=True)
+    yield _flags()
+
+
+def _flags() -> Slot:
+    """The switches behind ``torch.backends``, determinism and anomaly mode. Ranks start with the caller's."""
+    native = _torch._C
+
+    def precision(backend: str, op: str) -> tuple[Callable[[], Any], Callable[..., Any]]:
+        getter, setter = native._get_fp32_precision_getter, native._set_fp32_precision_setter
+        return functools.partial(getter, backend, op), functools.partial(setter, backend, op)
+
+    flags: list[tuple[Callable[[], Any], Callable[..., Any]]] = [
+        *((getattr(native, getter), getattr(native, setter)) for getter, setter in _SWITCHES),
+        (
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            torch.set_anomaly_enabled,
+        ),
+        (
+            lambda: (
+                native._get_deterministic_algorithms(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            lambda mode, warn_only: native._set_deterministic_algorithms(mode, warn_only=warn_only),
+        ),
+        # From the general to the specific, since each of these changes what the later ones read.
+        *(precision(backend, "all") for backend in ("generic", "cuda", "mkldnn")),
+        (_unless_mixed(torch.get_float32_matmul_precision), torch.set_float32_matmul_precision),
+        (_unless_mixed(native._get_cudnn_allow_tf32), native._set_cudnn_allow_tf32),
+        *(precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")),
+    ]
+    getters = [getter for getter, _ in flags]
+
+    def write(values: list[Any]) -> None:
+        for (getter, setter), value in zip(flags, values, strict=True):
+            if value is not None and getter() != value:
+                setter(*value if isinstance(value, tuple) else (value,))
+
+    return Slot(lambda: [getter() for getter in getters], write, comparable=True)
+
+
+def _unless_mixed(getter: Callable[[], Any]) -> Callable[[], Any]:
+    """Torch's older getters of precision raise while ``fp32_precision`` contradicts them. Give None then."""
+
+    def read() -> Any:
+        try:
+            return getter()
+        except RuntimeError:
+            return None
+
+    return read
 
 
 def _loss_parallel_tables() -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -361,6 +447,7 @@ def _write_rng_tracker(tracker: Any) -> None:
 @contextlib.contextmanager
 def virtualized() -> Iterator[None]:
     """Patch torch so that, on the thread of a rank, every process group that it creates is virtual."""
+    profiler = _OneProfiler()
     with contextlib.ExitStack() as undo:
         for owner, name, replacement in (
             (_c10d, "rendezvous", _rendezvous),
@@ -368,6 +455,11 @@ def virtualized() -> Iterator[None]:
             (_c10d, "_is_barrier_after_init", _no_store_barrier),
             (dist, "split_group", _refuse_to_split),
             (device_mesh.DeviceMesh, "__init__", _init_mesh),
+            (device_mesh.DeviceMesh, "__setstate__", _init_mesh),
+            (device_mesh.DeviceMesh, "__getstate__", _portable_mesh_state),
+            (torch.autograd.profiler, "_prepare_profiler", profiler.claim),
+            (torch.autograd.profiler, "_enable_profiler", profiler.claim),
+            (torch.autograd.profiler, "_disable_profiler", profiler.release),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
         ):
             original = getattr(owner, name)
@@ -394,8 +486,22 @@ def _on_ranks(replacement: Callable[..., Any], original: Callable[..., Any]) -> 
     return patched
 
 
-def _rendezvous(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+def _rendezvous(
+    identity: Identity, original: Any, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+) -> Iterator[Any]:
+    query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
+    _check_identity(identity, int(query.get("rank", -1)), int(query.get("world_size", -1)))
+    _check_identity(identity, rank, world_size)
     yield identity.store, identity.rank, identity.world_size
+
+
+def _check_identity(identity: Identity, rank: int | None, world_size: int) -> None:
+    for name, given, own in (("rank", rank, identity.rank), ("world_size", world_size, identity.world_size)):
+        if given not in (-1, own):
+            raise ValueError(
+                f"init_process_group got {name}={given} on virtual rank {identity.rank} of "
+                f"{identity.world_size}, expected {own}. For a group of fewer ranks, use new_group"
+            )
 
 
 def _no_store_barrier(identity: Identity, original: Any) -> int:
@@ -423,6 +529,8 @@ def _create_group(
 ) -> tuple[Any, dist.Store | None]:
     """Create a virtual group, and enter it in torch's tables under the backend name that was asked for."""
     world = _c10d._world
+    if not dist.is_initialized():  # given a store, ``init_process_group`` skips the rendezvous
+        _check_identity(identity, group_rank, group_size)
     members = tuple(global_ranks_in_group) or range(identity.world_size)
     if identity.rank not in members:
         return dist.GroupMember.NON_GROUP_MEMBER, None
@@ -450,6 +558,33 @@ def _init_mesh(identity: Identity, original: Any, mesh: Any, *args: Any, **kwarg
     mesh._thread_id, mesh._hash = identity.serial, None
 
 
+def _portable_mesh_state(identity: Identity, original: Any, mesh: Any) -> Any:
+    # As a real process would save it, so that one can load it.
+    return original(mesh) | {"_thread_id": None, "_hash": None}
+
+
+class _OneProfiler:
+    """The native profiler has one session per process, and crashes if a second thread opens another."""
+
+    def __init__(self) -> None:
+        self._rank: int | None = None
+
+    def claim(self, identity: Identity, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._rank not in (None, identity.rank):
+            raise unsupported(
+                f"a profiler on several ranks at once, and rank {self._rank} has one open; profile one rank"
+            )
+        result = original(*args, **kwargs)
+        self._rank = identity.rank
+        return result
+
+    def release(self, identity: Identity, original: Any) -> Any:
+        if self._rank not in (None, identity.rank):
+            raise unsupported(f"stopping the profiler of another rank, here rank {self._rank}")
+        self._rank = None
+        return original()
+
+
 def _backward_on_this_thread(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> Any:
     # CUDA backward otherwise runs on one thread shared by all ranks, where a collective would block them all.
     # It is set for each call, because ``inference_mode(False)`` turns multithreading back on.
@@ -462,7 +597,14 @@ def _force_eager(undo: contextlib.ExitStack) -> None:
 
     def switch_off(dynamo: Any) -> None:
         undo.callback(setattr, dynamo, "_stance", _require(dynamo, "_stance"))
-        dynamo._stance = _require(dynamo, "DynamoStance")("force_eager")
+        eager = dynamo._stance = _require(dynamo, "DynamoStance")("force_eager")
+        original = _require(dynamo, "_callback_from_stance")
+
+        def whatever_the_stance(callback: Any) -> Any:
+            dynamo._stance = eager  # a rank may have called ``set_stance``
+            return original(callback)
+
+        undo.enter_context(patched(dynamo, _callback_from_stance=whatever_the_stance))
 
     if _DYNAMO in sys.modules:
         switch_off(sys.modules[_DYNAMO])
