@@ -36,9 +36,14 @@ VC_INLINE bool all(Mask condition) {
   return every == ~uint64_t{0};
 }
 
-// `kept` must not be NaN. It is the result where x is NaN.
+// The result is `kept` where either is NaN. For AVX2, GCC would otherwise spend a compare and a slow blend.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+VC_INLINE Real larger(Real kept, Real x) { return __builtin_ia32_maxps256(x, kept); }
+VC_INLINE Real smaller(Real kept, Real x) { return __builtin_ia32_minps256(x, kept); }
+#else
 VC_INLINE Real larger(Real kept, Real x) { return x > kept ? x : kept; }
 VC_INLINE Real smaller(Real kept, Real x) { return x < kept ? x : kept; }
+#endif
 
 VC_INLINE Real fma(Real a, Real b, Real c) {
 #if defined(__AVX512F__)
@@ -60,8 +65,7 @@ VC_INLINE Real polynomial(Real x, float highest, Rest... rest) {
 
 // Within 2 ulp. Results under 2^-126.5 are 0, and those over 2^127.5 are inf.
 VC_INLINE Real exp2(Real x) {
-  x = select(x < -127.0f, splat(-127.0f), x);
-  x = select(x > 128.0f, splat(128.0f), x);
+  x = smaller(larger(x, splat(-127.0f)), splat(128.0f));
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
   const float magic = 12582912.0f + 127.0f;
   const Real shifted = x + magic, fraction = x - (shifted - magic);
