@@ -1,6 +1,7 @@
 """Check and time one row of `vcollect bench`. The fields of the results are the keys of its JSON."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +13,11 @@ from vcollect._cli.bench import timing
 from vcollect._cli.bench.rows import Row
 from vcollect._cli.bench.work import Function
 from vcollect._cli.output import dtype_text, error_text
+
+Libraries = Mapping[str, Callable[[Row], Function | None]]
+"""Other libraries, by name. Each gives its form of a row's work or None, and may raise ImportError."""
+
+_DIFFERS = "the result differs from eager torch's"
 
 
 @dataclass
@@ -25,6 +31,7 @@ class Timing:
     time_us: float | None = None
     peak_extra_bytes: int | None = None
     error: str | None = None
+    missing: bool = False
 
 
 @dataclass
@@ -52,15 +59,17 @@ def measure_ceiling(ceiling: timing.Ceiling, device: torch.device) -> Rate:
         return Rate(error=error_text(error))
 
 
-def measure_row(row: Row, device: torch.device, rate: Rate | None, *, with_compile: bool) -> Result:
+def measure_row(
+    row: Row, device: torch.device, rate: Rate | None, *, with_compile: bool, libraries: Libraries
+) -> Result:
     """Time vcollect and its peers on the same inputs. A result that differs from eager's gets no time."""
     result = Result(row.name, row.shape, dtype_text(row.dtype), row.ceiling)
     try:
         result.backend = _backend.backend_name(device, row.dtype)
-        inputs = row.work.inputs(lambda: torch.randn(row.shape, dtype=row.dtype, device=device))
+        inputs = row.inputs(device)
         ours, eager = _bind(row.work.vcollect, inputs), _bind(row.work.eager, inputs)
-        if not all(_agrees(a, b) for a, b in zip(ours(), eager(), strict=True)):
-            result.status, result.error = "wrong", "the result differs from eager torch's"
+        if not all(_agrees(a, b, b.dtype) for a, b in zip(ours(), eager(), strict=True)):
+            result.status, result.error = "wrong", _DIFFERS
             return result
         result.timings["vcollect"] = _time(ours, row, device)
         # Forward is also weighed alone: what it frees before backward would hide under the gradient's size.
@@ -76,12 +85,14 @@ def measure_row(row: Row, device: torch.device, rate: Rate | None, *, with_compi
         result.error = error_text(error)
         return result
 
-    peers = {"eager": lambda: row.work.eager}
+    peers: dict[str, Callable[[], Timing | None]] = {"eager": lambda: _time(eager, row, device)}
     if with_compile:
-        peers["compile"] = lambda: _compile(row.work.eager)
-    for name, make_peer in peers.items():
+        peers["compile"] = lambda: _time(_bind(_compile(row.work.eager), inputs), row, device)
+    peers |= {name: functools.partial(_time_library, find, row, device) for name, find in libraries.items()}
+    for name, time_peer in peers.items():
         try:
-            result.timings[name] = _time(_bind(make_peer(), inputs), row, device)
+            if entry := time_peer():
+                result.timings[name] = entry
         except Exception as error:
             result.timings[name] = Timing(error=error_text(error))
 
@@ -95,6 +106,21 @@ def measure_row(row: Row, device: torch.device, rate: Rate | None, *, with_compi
     if times:
         result.speedup_over_best_peer = min(times.values()) / ours_us
     return result
+
+
+def _time_library(find: Callable[[Row], Function | None], row: Row, device: torch.device) -> Timing | None:
+    try:
+        function = find(row)
+    except ImportError as error:
+        return Timing(error=error_text(error), missing=True)
+    if function is None:
+        return None
+    inputs = row.inputs(device)  # its own, since some libraries overwrite them
+    expected, call = _bind(row.work.eager, inputs)(), _bind(function, inputs)
+    if not all(_agrees(a, b, row.dtype) for a, b in zip(call(), expected, strict=True)):
+        return Timing(error=_DIFFERS)
+    del expected
+    return _time(call, row, device)
 
 
 def _compile(function: Function) -> Function:
@@ -121,11 +147,11 @@ def _bind(
     return call
 
 
-def _agrees(ours: Tensor, eager: Tensor) -> bool:
-    """Equal but for eager's own rounding, which in 16 bits happens at every step. NaN never agrees."""
+def _agrees(ours: Tensor, eager: Tensor, dtype: torch.dtype) -> bool:
+    """Equal but for rounding to `dtype`, which in 16 bits eager does at every step. NaN never agrees."""
     if ours.shape != eager.shape:
         return False
-    rtol = max(1e-4, 2 * torch.finfo(eager.dtype).eps)
+    rtol = max(1e-4, 2 * torch.finfo(dtype).eps)
     atol = rtol * eager.abs().mean(dtype=torch.float32).item()
     return torch.allclose(ours.to(eager.device, torch.float32), eager.float(), rtol=rtol, atol=atol)
 

@@ -27,6 +27,18 @@ class Row:
     dtype: torch.dtype = torch.float32
     passes: float = 1
     ceiling: Ceiling | None = "read"
+    is_view: bool = False
+    """Whether each input is `x[:, :-1]` of a larger tensor."""
+
+    def inputs(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """New random arguments for the work."""
+
+        def randn() -> torch.Tensor:
+            shape = [size + (self.is_view and dim == 1) for dim, size in enumerate(self.shape)]
+            x = torch.randn(shape, dtype=self.dtype, device=device)
+            return x[:, :-1] if self.is_view else x
+
+        return self.work.inputs(randn)
 
     @property
     def bytes_moved(self) -> int:

@@ -46,7 +46,7 @@ def _logits_and_labels(randn: Randn) -> tuple[Tensor, Tensor]:
 
 
 def _log_probs(logits: Tensor) -> Tensor:
-    return logits.float().log_softmax(-1)
+    return logits.float().log_softmax(-1).flatten(0, -2)
 
 
 def _eager_jsd(student: Tensor, teacher: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ JSD = Work(_student_and_teacher, lambda s, t: vc.jsd_with_logits(s, t), _eager_j
 CROSS_ENTROPY = Work(
     inputs=_logits_and_labels,
     vcollect=lambda logits, labels: vc.cross_entropy(logits, labels),
-    eager=lambda logits, labels: F.cross_entropy(logits.float(), labels),
+    eager=lambda logits, labels: F.cross_entropy(logits.float().flatten(0, -2), labels.flatten()),
 )
 TOKEN_STATS = Work(_logits_and_labels, _logprob_plus_entropy, _eager_logprob_plus_entropy)
 MERGE_STATES = Work(
