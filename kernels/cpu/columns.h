@@ -2,7 +2,7 @@
 // for the prefetcher, over one split of the length.
 #pragma once
 
-#include "cpu/memory.h"
+#include "cpu/batch.h"
 #include "cpu/tasks.h"
 
 namespace vc {
@@ -16,18 +16,21 @@ inline int64_t column_splits(const vc_layout& layout) {
 }
 
 // One task, in N tensors.
-template <int N>
+template <class Inputs, int N>
 struct ColumnWalk {
   const vc_layout& layout;
+  const vc_call& call;
   int64_t line, split, column, start[N];
-  int vectors;
+  int vectors, dense_vectors;
 
-  ColumnWalk(const vc_layout& layout, int64_t task) : layout(layout) {
+  ColumnWalk(const vc_layout& layout, const vc_call& call, int64_t task) : layout(layout), call(call) {
     const int64_t tiles = ceil_div(layout.columns, kTile);
     column = task % tiles * kTile;
     split = task / tiles % column_splits(layout);
     line = task / tiles / column_splits(layout);
-    vectors = ceil_div(least(kTile, layout.columns - column), kLanes);
+    const int columns = least(kTile, layout.columns - column);
+    vectors = ceil_div(columns, kLanes), dense_vectors = columns / kLanes;
+    VC_EACH(t, N) dense_vectors *= layout.strides[t].column == !Inputs::is_uniform(t);
     locate(layout, line, start);
   }
 
@@ -35,7 +38,7 @@ struct ColumnWalk {
   static void each(const vc_layout& layout, const vc_call& call, Run run) {
     const int64_t tasks = layout.lines * column_splits(layout) * ceil_div(layout.columns, kTile);
     const int64_t elements = layout.lines * layout.length * layout.columns;
-    in_parallel(call, tasks, elements, [&](int64_t task) { run(ColumnWalk(layout, task)); });
+    in_parallel(call, tasks, elements, [&](int64_t task) { run(ColumnWalk(layout, call, task)); });
   }
 
   int lanes(int vector) const { return least(kLanes, layout.columns - column - vector * kLanes); }
@@ -54,20 +57,30 @@ struct ColumnWalk {
  private:
   template <int U, class Visit>
   VC_INLINE void across(int64_t at, Visit& visit) const {
-    for (int vector = 0; vector < vectors; ++vector) {
-      Batch<N, U> batch{{}, {}, {}, lanes(vector)};
-      VC_EACH(t, N) {
-        batch.step[t] = layout.strides[t].column, batch.stride[t] = layout.strides[t].step;
-        batch.offset[t] = start[t] + at * batch.stride[t] + (column + vector * kLanes) * batch.step[t];
-      }
-      visit(vector, batch);
+    // In this loop the compiler sees that a uniform input stays the same, and works on it only once.
+    for (int vector = 0; vector < dense_vectors; ++vector) {
+      const auto whole = batch<U, true>(at, vector);
+      whole.template prefetch<Inputs>(call, [&](int t) { return U * whole.stride[t]; });
+      visit(vector, whole);
     }
+    for (int vector = dense_vectors; vector < vectors; ++vector) visit(vector, batch<U, false>(at, vector));
+  }
+
+  template <int U, bool Dense>
+  VC_INLINE Batch<N, U, Dense> batch(int64_t at, int vector) const {
+    Batch<N, U, Dense> batch{{}, {}, {}, Dense ? kLanes : lanes(vector)};
+    VC_EACH(t, N) {
+      batch.step[t] = Dense ? !Inputs::is_uniform(t) : layout.strides[t].column;
+      batch.stride[t] = layout.strides[t].step;
+      batch.offset[t] = start[t] + at * batch.stride[t] + (column + vector * kLanes) * batch.step[t];
+    }
+    return batch;
   }
 };
 
 template <class Pass>
 void reduce_columns(const Pass& pass, const vc_layout& layout, const vc_call& call, const Sink& sink) {
-  ColumnWalk<Pass::Inputs::kCount>::each(layout, call, [&](const auto& walk) {
+  ColumnWalk<typename Pass::Inputs, Pass::Inputs::kCount>::each(layout, call, [&](const auto& walk) {
     typename Pass::Row row[kTileVectors];
     typename Pass::State state[kTileVectors];
     for (int v = 0; v < walk.vectors; ++v) row[v] = pass.row(walk.rows(v)), state[v] = pass.identity();
@@ -80,7 +93,8 @@ void reduce_columns(const Pass& pass, const vc_layout& layout, const vc_call& ca
 
 template <class Pass>
 void map_columns(const Pass& pass, const vc_layout& layout, const vc_call& call) {
-  ColumnWalk<Pass::Inputs::kCount + Pass::Outputs::kCount>::each(layout, call, [&](const auto& walk) {
+  using Walk = ColumnWalk<typename Pass::Inputs, Pass::Inputs::kCount + Pass::Outputs::kCount>;
+  Walk::each(layout, call, [&](const auto& walk) {
     typename Pass::Row row[kTileVectors];
     for (int v = 0; v < walk.vectors; ++v) row[v] = pass.row(walk.rows(v));
     walk.each_batch([&](int v, const auto& batch) VC_LAMBDA { apply_batch(pass, row[v], call, batch); });

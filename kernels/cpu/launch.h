@@ -13,7 +13,7 @@ void merge_parts(const Pass& pass, const vc_call& call, const float* states, int
   using State = typename Pass::State;
   in_parallel(call, ceil_div(sink.rows, kLanes), parts * sink.rows, [&](int64_t task) {
     const RowIndex rows{task * kLanes, int(least(kLanes, sink.rows - task * kLanes))};
-    const State total = fold(pass, 0, parts, 1, [&](int64_t part, int64_t) {
+    State total = fold(pass, 0, parts, 1, [&](int64_t part, int64_t) {
       return fetch_state<State>(states + part * sink.rows * kFields<State>, rows);
     });
     emit(pass, sink, rows, total);
@@ -31,6 +31,8 @@ int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
   const auto in_parts = [&](int64_t splits, auto traverse) {
     const Parts parts(layout, call, splits, kFields<typename Pass::State>);
     if (parts.missing_scratch) return parts.missing_scratch;
+    prefer_huge_pages(call.state, layout.rows * kFields<typename Pass::State> * sizeof(float));
+    prefer_huge_pages(call.value, layout.rows * Pass::kValues * (call.value_type == VC_F32 ? 4 : 2));
     traverse(pass, layout, call, parts.sink);
     if (parts.count > 1) merge_parts(pass, call, call.scratch, parts.count, sink_of(layout, call));
     return int64_t{0};
@@ -43,6 +45,10 @@ int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
 
 template <class Pass>
 int64_t map(const Pass& pass, const vc_layout& layout, const vc_call& call) {
+  const int64_t elements = layout.lines * layout.length * layout.columns;
+  VC_EACH(t, Pass::Outputs::kCount) {
+    prefer_huge_pages(call.tensors[Pass::Inputs::kCount + t], elements * Pass::Outputs::bytes(t));
+  }
   if constexpr (Pass::kColumns) {
     if (layout.columns > 1) return map_columns(pass, layout, call), 0;
   }

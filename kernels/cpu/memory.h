@@ -1,8 +1,9 @@
 // Loads and stores that convert to and from Real.
 #pragma once
 
+#include <sys/mman.h>
+
 #include "cpu/real.h"
-#include "state.h"
 
 namespace vc {
 
@@ -75,101 +76,53 @@ __attribute__((noinline)) void scatter(T* to, int64_t step, int count, Real y) {
   for (int lane = 0; lane < count; ++lane) reinterpret_cast<Element*>(to)[lane * step] = encoded[lane];
 }
 
+// One element, in every lane.
 template <class T>
-VC_INLINE Real load(const T* from, int64_t step, int count, float padding) {
-  if constexpr (std::is_same_v<T, uniform>) {
-    if (step == 0 && count == kLanes) return splat(from->value);
-  }
-  if (step != 1 || count != kLanes) return gather(from, step, count, padding);
+VC_INLINE Real load_one(const T* from) {
+  using Element = typename Format<T>::Element;
+  return Format<T>::decode(*reinterpret_cast<const Element*>(from) - typename Format<T>::Vector{});
+}
+
+// As gather with a step of 1, where a whole vector may be read.
+template <class T>
+VC_INLINE Real load_dense(const T* from, int count, float padding) {
   typename Format<T>::Vector x;
   __builtin_memcpy(&x, from, sizeof x);
-  return Format<T>::decode(x);
+  const Real all = Format<T>::decode(x);
+  return count == kLanes ? all : select(first_lanes(count), all, splat(padding));
+}
+
+// As scatter with a step of 1, where a whole vector belongs to this thread. The lanes past `count` are
+// written back as they are, since an output may be an input too.
+template <class T>
+VC_INLINE void store_dense(T* to, int count, Real y) {
+  auto encoded = Format<T>::encode(y), old = encoded;
+  if (count != kLanes) {
+    __builtin_memcpy(&old, to, sizeof old);
+    encoded = __builtin_convertvector(first_lanes(count), decltype(old == old)) ? encoded : old;
+  }
+  __builtin_memcpy(to, &encoded, sizeof encoded);
+}
+
+template <class T>
+VC_INLINE Real load(const T* from, int64_t step, int count, float padding) {
+  if (step == 0 && count == kLanes) return load_one(from);
+  return step == 1 && count == kLanes ? load_dense(from, count, padding) : gather(from, step, count, padding);
 }
 
 template <class T>
 VC_INLINE void store(T* to, int64_t step, int count, Real y) {
-  if (step != 1 || count != kLanes) return scatter(to, step, count, y);
-  const auto encoded = Format<T>::encode(y);
-  __builtin_memcpy(to, &encoded, sizeof encoded);
+  step == 1 && count == kLanes ? store_dense(to, count, y) : scatter(to, step, count, y);
 }
 
-// U vectors of `count` lanes in each of N tensors. All in elements: a tensor's first vector starts at
-// `offset`, its lanes lie `step` apart and its vectors `stride` apart.
-template <int N, int U>
-struct Batch {
-  static constexpr int kSize = U;
-  int64_t offset[N], step[N], stride[N];
-  int count;
-  int64_t column = 0;  // along a row, that of the first element
-
-  // How many of its U elements each lane really has.
-  VC_INLINE Real counts() const {
-    Mask lanes = {};
-    VC_EACH(lane, kLanes) lanes[lane] = lane;
-    return select(lanes < count, splat(U), splat(0.0f));
-  }
-
-  template <class Inputs, class Padding>
-  VC_INLINE void load(const vc_call& call, Padding padding, Real (&x)[Inputs::kCount][U]) const {
-    Inputs::each([&](auto slot) VC_LAMBDA {
-      constexpr int t = decltype(slot)::kIndex;
-      const auto* from = static_cast<const typename decltype(slot)::Type*>(call.tensors[t]) + offset[t];
-      VC_EACH(u, U) x[t][u] = vc::load(from + u * stride[t], step[t], count, padding(t));
-    });
-  }
-
-  template <class Outputs>
-  VC_INLINE void store(const vc_call& call, const Real (&y)[Outputs::kCount][U]) const {
-    Outputs::each([&](auto slot) VC_LAMBDA {
-      constexpr int output = decltype(slot)::kIndex, t = N - Outputs::kCount + output;
-      if (!call.tensors[t]) return;
-      auto* to = static_cast<typename decltype(slot)::Type*>(call.tensors[t]) + offset[t];
-      VC_EACH(u, U) vc::store(to + u * stride[t], step[t], count, y[output][u]);
-    });
-  }
-};
-
-template <class Pass, class Row, class B>
-VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const Row& row,
-                            const vc_call& call, const B& batch) {
-  using Inputs = typename Pass::Inputs;
-  Real x[Inputs::kCount][B::kSize];
-  batch.template load<Inputs>(call, [&](int input) { return pass.padding(input); }, x);
-  pass.absorb(state, row, x, batch.counts());
-}
-
-template <class Pass, class Row, class B>
-VC_INLINE void apply_batch(const Pass& pass, const Row& row, const vc_call& call, const B& batch) {
-  Real x[Pass::Inputs::kCount][B::kSize], y[Pass::Outputs::kCount][B::kSize];
-  if (is_skipped(row)) {
-    VC_EACH(t, Pass::Outputs::kCount)
-      VC_EACH(u, B::kSize) y[t][u] = Real{};
-    return batch.template store<typename Pass::Outputs>(call, y);
-  }
-  batch.template load<typename Pass::Inputs>(call, [](int) { return 0.0f; }, x);
-  pass.apply(row, x, y);
-  if constexpr (kIsClassRow<Row>) {
-    const uint64_t at = row.column - batch.column;
-    if (at < B::kSize * kLanes) y[0][at / kLanes][at % kLanes] += row.bonus[0];
-  }
-  batch.template store<typename Pass::Outputs>(call, y);
-}
-
-// Writes the states and the values of the rows in the first `rows.count` lanes.
-template <class Pass>
-void emit(const Pass& pass, const Sink& sink, RowIndex rows, typename Pass::State state) {
-  constexpr int F = kFields<typename Pass::State>;
-  if (sink.state)
-    VC_EACH(f, F) scatter(sink.state + rows.first * F + f, F, rows.count, field(state, f));
-  if (!sink.value) return;
-  Real value[Pass::kValues];
-  pass.finish(state, value);
-  VC_EACH(v, Pass::kValues) {
-    const int64_t at = v * sink.rows + rows.first;
-    if (sink.value_type == VC_F32) store(static_cast<f32*>(sink.value) + at, 1, rows.count, value[v]);
-    if (sink.value_type == VC_BF16) store(static_cast<bf16*>(sink.value) + at, 1, rows.count, value[v]);
-    if (sink.value_type == VC_F16) store(static_cast<f16*>(sink.value) + at, 1, rows.count, value[v]);
-  }
+// A new tensor's pages are mapped as they are first written, which for small pages takes longer than a pass.
+inline void prefer_huge_pages(void* start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = (address + kHugePage - 1) & -kHugePage, last = (address + bytes) & -kHugePage;
+  if (start && first + kHugePage < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace vc

@@ -1,6 +1,8 @@
 // Arithmetic for the states on the CPU, where a Real is a vector whose lanes play the part of CUDA's threads.
 #pragma once
 
+#include <utility>
+
 #include "pass.h"
 
 namespace vc {
@@ -28,6 +30,29 @@ VC_INLINE Real splat(float x) { return x - Real{}; }
 VC_INLINE Real select(Mask condition, Real yes, Real no) { return condition ? yes : no; }
 VC_INLINE Real abs(Real x) { return Real(Bits(x) & 0x7fffffffu); }
 VC_INLINE Real fast_divide(Real a, Real b) { return a / b; }
+
+VC_INLINE Mask lane_numbers() {
+  Mask lanes = {};
+  VC_EACH(lane, kLanes) lanes[lane] = lane;
+  return lanes;
+}
+
+VC_INLINE Mask first_lanes(int count) { return lane_numbers() < count; }
+
+template <int First, int... Lane>
+VC_INLINE Real every_other(Real low, Real high, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(low, high, (2 * Lane + First)...);
+#else
+  return __builtin_shuffle(low, high, Mask{(2 * Lane + First)...});
+#endif
+}
+
+// Every second lane of `low` and then of `high`, from lane `First` on.
+template <int First>
+VC_INLINE Real every_other(Real low, Real high) {
+  return every_other<First>(low, high, std::make_integer_sequence<int, kLanes>{});
+}
 
 VC_INLINE bool all(Mask condition) {
   uint64_t words[kLanes / 2], every = ~uint64_t{0};

@@ -1,29 +1,38 @@
-// Traversals along rows. A task is a short row or one split of a long one, dealt out to the lanes in turn.
+// Traversals along rows. A task is a few short rows or one split of a long one. A row's elements are dealt
+// out to the lanes in turn.
 #pragma once
 
-#include "cpu/memory.h"
+#include "cpu/batch.h"
 #include "cpu/tasks.h"
 
 namespace vc {
 
 constexpr int kRowBatch = 4;
 constexpr int64_t kRowSplit = 32768;
+constexpr int kRowPrefetch = 512;  // elements
 
 inline int64_t row_splits(const vc_layout& layout) { return most(1, ceil_div(layout.length, kRowSplit)); }
 
-// One task, in N tensors.
+// Calls run(first line, lines, split) for each task.
+template <class Run>
+void each_row_task(const vc_layout& layout, const vc_call& call, Run run) {
+  const int64_t splits = row_splits(layout), lines = layout.length * kLanes <= kRowSplit ? kLanes : 1;
+  in_parallel(call, ceil_div(layout.lines, lines) * splits, layout.lines * layout.length, [&](int64_t task) {
+    const int64_t group = splits == 1 ? task : task / splits, first = group * lines;
+    run(first, int(least(lines, layout.lines - first)), task - group * splits);
+  });
+}
+
+// One split of one line, in N tensors.
 template <class Inputs, int N>
 struct RowWalk {
   const vc_layout& layout;
-  int64_t line, split, begin, end, start[N];
+  const vc_call& call;
+  int64_t begin, end, start[N];
   bool dense = true;
 
-  RowWalk(const vc_layout& layout, int64_t task)
-      : layout(layout),
-        line(task / row_splits(layout)),
-        split(task % row_splits(layout)),
-        begin(split * kRowSplit),
-        end(least(begin + kRowSplit, layout.length)) {
+  VC_INLINE RowWalk(const vc_layout& layout, const vc_call& call, int64_t line, int64_t split)
+      : layout(layout), call(call), begin(split * kRowSplit), end(least(begin + kRowSplit, layout.length)) {
     locate(layout, line, start);
     VC_EACH(t, N) dense &= layout.strides[t].step == !Inputs::is_uniform(t);
   }
@@ -31,78 +40,101 @@ struct RowWalk {
   // How many elements make the most steps that one accumulator may take.
   int64_t span() const { return kMaxSteps * kLanes * (dense ? kRowBatch : 1); }
 
-  // The first input's element in `column`, in lane 0.
-  Real element(const vc_call& call, int64_t column) const {
-    Real x[Inputs::kCount][1];
-    Batch<N, 1> batch{{}, {}, {}, 1};
-    VC_EACH(t, N) batch.offset[t] = start[t] + column * layout.strides[t].step;
-    batch.template load<Inputs>(call, [](int) { return 0.0f; }, x);
-    return x[0][0];
+  // The first input's element in `column`, in every lane.
+  VC_INLINE Real element(int64_t column) const {
+    const auto* first = static_cast<const FirstType<Inputs>*>(call.tensors[0]);
+    return load_one(first + start[0] + column * layout.strides[0].step);
   }
 
-  // Calls visit(batch) over the positions [from, to): whole batches while they are dense, then single
-  // vectors.
+  // Calls visit(batch) over the positions [from, to). What does not fill a vector comes first, where there
+  // is room behind it to move a whole one.
   template <class Visit>
   VC_INLINE void each_batch(int64_t from, int64_t to, Visit visit) const {
-    for (; dense && from + kRowBatch * kLanes <= to; from += kRowBatch * kLanes) {
-      Batch<N, kRowBatch> batch{{}, {}, {}, kLanes, from};
-      VC_EACH(t, N) {
-        batch.step[t] = !Inputs::is_uniform(t), batch.stride[t] = kLanes * batch.step[t];
-        batch.offset[t] = start[t] + from * batch.step[t];
-      }
-      visit(batch);
+    if (!dense || to - from < kLanes) {
+      for (; from < to; from += kLanes) visit(batch<1, false>(from, least(kLanes, to - from)));
+      return;
     }
-    for (; from < to; from += kLanes) {
-      Batch<N, 1> batch{{}, {}, {}, int(least(kLanes, to - from)), from};
-      VC_EACH(t, N) batch.step[t] = layout.strides[t].step, batch.offset[t] = start[t] + from * batch.step[t];
-      visit(batch);
+    for (int count; (to - from) % (kRowBatch * kLanes); from += count) {
+      count = (to - from - 1) % kLanes + 1;
+      visit(batch<1, true>(from, count));
     }
+    for (; from < to; from += kRowBatch * kLanes) {
+      const auto whole = batch<kRowBatch, true>(from, kLanes);
+      whole.template prefetch<Inputs>(call, [](int) { return kRowPrefetch; });
+      visit(whole);
+    }
+  }
+
+ private:
+  template <int U, bool Dense>
+  VC_INLINE Batch<N, U, Dense> batch(int64_t from, int count) const {
+    Batch<N, U, Dense> batch{{}, {}, {}, count, from};
+    VC_EACH(t, N) {
+      batch.step[t] = Dense ? !Inputs::is_uniform(t) : layout.strides[t].step;
+      batch.offset[t] = start[t] + from * batch.step[t], batch.stride[t] = kLanes * batch.step[t];
+    }
+    return batch;
   }
 };
 
-// Merges the first `lanes` lanes into lane 0.
+// Leaves in lane i of states[0] the merge of all lanes of states[i], for the first `count`. Each merge works
+// on two rows at once, so a full set of rows takes fewer merges than it has rows.
 template <class Pass, class State>
-State merge_lanes(const Pass& pass, State state, int64_t lanes) {
-  VC_UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
-    if (distance >= lanes) break;
-    State other;
-    VC_EACH(f, kFields<State>) {
-      Real swapped = {};
-      VC_EACH(lane, kLanes) swapped[lane] = field(state, f)[lane ^ distance];
-      field(other, f) = swapped;
+void merge_lanes(const Pass& pass, State (&states)[kLanes], int count) {
+  for (int lanes = kLanes; lanes > 1; lanes /= 2, count = (count + 1) / 2) {
+    for (int i = 0; i < count; i += 2) {
+      State &low = states[i], &high = states[least(i + 1, count - 1)], even, odd;
+      VC_EACH(f, kFields<State>) {
+        field(even, f) = every_other<0>(field(low, f), field(high, f));
+        field(odd, f) = every_other<1>(field(low, f), field(high, f));
+      }
+      assign(states[i / 2], pass.merge(even, odd));
     }
-    state = pass.merge(state, other);
+  }
+}
+
+// The state of one split of one line, spread over the lanes.
+template <class Pass>
+VC_INLINE typename Pass::State absorb_row(const Pass& pass, const vc_layout& layout, const vc_call& call,
+                                          int64_t line, int64_t split) {
+  const RowWalk<typename Pass::Inputs, Pass::Inputs::kCount> walk(layout, call, line, split);
+  const auto row = pass.row({row_of(layout, line)});
+  const int64_t end = is_skipped(row) ? walk.begin : walk.end;
+  auto state = fold(pass, walk.begin, end, walk.span(), [&](int64_t from, int64_t to) VC_LAMBDA {
+    auto part = pass.identity();
+    walk.each_batch(from, to,
+                    [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, part, row, call, batch); });
+    return part;
+  });
+  if constexpr (kIsClassRow<typename Pass::Row>) {
+    auto closed = state;
+    pass.close(closed, row, row.column < 0 ? Real{} : walk.element(row.column));
+    const Mask once = first_lanes(split == 0);
+    VC_EACH(f, kFields<decltype(state)>) field(state, f) = select(once, field(closed, f), field(state, f));
   }
   return state;
 }
 
 template <class Pass>
 void reduce_rows(const Pass& pass, const vc_layout& layout, const vc_call& call, const Sink& sink) {
-  in_parallel(call, layout.lines * row_splits(layout), layout.lines * layout.length, [&](int64_t task) {
-    const RowWalk<typename Pass::Inputs, Pass::Inputs::kCount> walk(layout, task);
-    const auto row = pass.row({row_of(layout, walk.line)});
-    const int64_t end = is_skipped(row) ? walk.begin : walk.end;
-    const auto lanes = fold(pass, walk.begin, end, walk.span(), [&](int64_t from, int64_t to) {
-      auto state = pass.identity();
-      walk.each_batch(from, to,
-                      [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, state, row, call, batch); });
-      return state;
-    });
-    auto state = merge_lanes(pass, lanes, layout.length);
-    if constexpr (kIsClassRow<typename Pass::Row>) {
-      if (walk.split == 0) pass.close(state, row, row.column < 0 ? Real{} : walk.element(call, row.column));
-    }
-    emit(pass, sink, {walk.split * layout.lines + walk.line}, state);
+  each_row_task(layout, call, [&](int64_t first, int lines, int64_t split) {
+    typename Pass::State states[kLanes];
+    for (int i = 0; i < lines; ++i) assign(states[i], absorb_row(pass, layout, call, first + i, split));
+    merge_lanes(pass, states, lines);
+    emit(pass, sink, {split * layout.lines + first, lines}, states[0]);
   });
 }
 
 template <class Pass>
 void map_rows(const Pass& pass, const vc_layout& layout, const vc_call& call) {
-  in_parallel(call, layout.lines * row_splits(layout), layout.lines * layout.length, [&](int64_t task) {
-    const RowWalk<typename Pass::Inputs, Pass::Inputs::kCount + Pass::Outputs::kCount> walk(layout, task);
-    const auto row = pass.row({row_of(layout, walk.line)});
-    walk.each_batch(walk.begin, walk.end,
-                    [&](const auto& batch) VC_LAMBDA { apply_batch(pass, row, call, batch); });
+  using Walk = RowWalk<typename Pass::Inputs, Pass::Inputs::kCount + Pass::Outputs::kCount>;
+  each_row_task(layout, call, [&](int64_t first, int lines, int64_t split) {
+    for (int64_t line = first; line < first + lines; ++line) {
+      const Walk walk(layout, call, line, split);
+      const auto row = pass.row({row_of(layout, line)});
+      walk.each_batch(walk.begin, walk.end,
+                      [&](const auto& batch) VC_LAMBDA { apply_batch(pass, row, call, batch); });
+    }
   });
 }
 

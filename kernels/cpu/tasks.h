@@ -19,12 +19,19 @@ void in_parallel(const vc_call& call, int64_t tasks, int64_t elements, Run run) 
 }
 
 // The state of [begin, end), where leaf(begin, end) gives that of at most `span` items: a pairwise sum.
+// It is a loop, since a recursive call would cost a short row as much as its elements do.
 template <class Pass, class Leaf>
-typename Pass::State fold(const Pass& pass, int64_t begin, int64_t end, int64_t span, const Leaf& leaf) {
-  if (end - begin <= span) return leaf(begin, end);
-  const int64_t middle = begin + ceil_div(end - begin, span) / 2 * span;
-  const auto left = fold(pass, begin, middle, span, leaf);
-  return pass.merge(left, fold(pass, middle, end, span, leaf));
+VC_INLINE typename Pass::State fold(const Pass& pass, int64_t begin, int64_t end, int64_t span, Leaf leaf) {
+  typename Pass::State waiting[64];  // one for each 1 in the binary number of leaves so far
+  for (int64_t leaves = 1, depth = 0;; ++leaves, begin += span) {
+    const bool last = end - begin <= span;
+    auto state = leaf(begin, last ? end : begin + span);
+    for (int merges = last ? depth : __builtin_ctzll(leaves); merges > 0; --merges) {
+      state = pass.merge(waiting[--depth], state);
+    }
+    if (last) return state;
+    waiting[depth++] = state;
+  }
 }
 
 }  // namespace vc

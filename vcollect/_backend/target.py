@@ -12,7 +12,14 @@ from .build_errors import BuildError
 # Contraction is off so that a sum rounds the same wherever it is inlined. Never add -ffast-math: it
 # breaks inf and NaN.
 _COMMON_FLAGS = ("-std=c++17", "-O3", "-shared")
-_CPU_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+_CPU_FLAGS = (
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-Wno-psabi",
+)
 _CUDA_FLAGS = (
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-fmad=false",

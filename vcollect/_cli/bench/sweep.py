@@ -19,7 +19,7 @@ VOCABULARIES = (32000, 50257)
 SEQUENCES = 4
 
 
-def sweep(device_type: str) -> tuple[Row, ...]:
+def sweep_rows(device_type: str) -> tuple[Row, ...]:
     size, dtype = INPUTS[device_type]
     elements = size // dtype.itemsize
     return (*_widths(elements, dtype), *_leading_sizes(elements, dtype), *_views(elements, dtype))

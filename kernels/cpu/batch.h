@@ -1,0 +1,121 @@
+// What the traversals share: a few vectors of each tensor, taken through a pass.
+#pragma once
+
+#include "cpu/memory.h"
+#include "state.h"
+
+namespace vc {
+
+template <class First, class... Rest>
+First first_type(Types<First, Rest...>);
+template <class Inputs>
+using FirstType = decltype(first_type(Inputs{}));
+
+// GCC copies a struct 16 bytes at a time, and a wider load of the copy then has to wait for the cache.
+template <class State>
+VC_INLINE void assign(State& to, State from) {
+  VC_EACH(f, kFields<State>) field(to, f) = field(from, f);
+}
+
+// U vectors of `count` lanes in each of N tensors. All in elements: a tensor's first vector starts at
+// `offset`, its lanes lie `step` apart and its vectors `stride` apart.
+//
+// In a dense batch the step is 1, or 0 for a uniform input, and whole vectors may be moved whatever `count`.
+template <int N, int U, bool Dense>
+struct Batch {
+  static constexpr int kSize = U;
+  int64_t offset[N], step[N], stride[N];
+  int count;
+  int64_t column = 0;  // along a row, that of the first element
+
+  // How many of its U elements each lane really has.
+  VC_INLINE Real counts() const { return select(first_lanes(count), splat(U), splat(0.0f)); }
+
+  // Asks for the inputs of the batch that lies ahead(input) elements further on, which need not exist.
+  template <class Inputs, class Ahead>
+  VC_INLINE void prefetch(const vc_call& call, Ahead ahead) const {
+    VC_EACH(t, Inputs::kCount) {
+      if (Inputs::is_uniform(t)) continue;
+      const uintptr_t from = reinterpret_cast<uintptr_t>(call.tensors[t]);
+      VC_EACH(u, U) {
+        __builtin_prefetch(
+            reinterpret_cast<void*>(from + (offset[t] + u * stride[t] + ahead(t)) * Inputs::bytes(t)));
+      }
+    }
+  }
+
+  template <class Inputs, class Padding>
+  VC_INLINE void load(const vc_call& call, Padding padding, Real (&x)[Inputs::kCount][U]) const {
+    Inputs::each([&](auto slot) VC_LAMBDA {
+      constexpr int t = decltype(slot)::kIndex;
+      const auto* from = static_cast<const typename decltype(slot)::Type*>(call.tensors[t]) + offset[t];
+      VC_EACH(u, U) {
+        const auto* at = from + u * stride[t];
+        x[t][u] =
+            Dense && step[t] ? load_dense(at, count, padding(t)) : vc::load(at, step[t], count, padding(t));
+      }
+    });
+  }
+
+  template <class Outputs>
+  VC_INLINE void store(const vc_call& call, const Real (&y)[Outputs::kCount][U]) const {
+    Outputs::each([&](auto slot) VC_LAMBDA {
+      constexpr int output = decltype(slot)::kIndex, t = N - Outputs::kCount + output;
+      if (!call.tensors[t]) return;
+      auto* to = static_cast<typename decltype(slot)::Type*>(call.tensors[t]) + offset[t];
+      VC_EACH(u, U) {
+        auto* at = to + u * stride[t];
+        Dense ? store_dense(at, count, y[output][u]) : vc::store(at, step[t], count, y[output][u]);
+      }
+    });
+  }
+};
+
+template <class Pass, class Row, class B>
+VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const Row& row,
+                            const vc_call& call, const B& batch) {
+  using Inputs = typename Pass::Inputs;
+  Real x[Inputs::kCount][B::kSize];
+  batch.template load<Inputs>(call, [&](int input) { return pass.padding(input); }, x);
+  pass.absorb(state, row, x, batch.counts());
+}
+
+template <class Pass, class Row, class B>
+VC_INLINE void apply_batch(const Pass& pass, const Row& row, const vc_call& call, const B& batch) {
+  Real x[Pass::Inputs::kCount][B::kSize], y[Pass::Outputs::kCount][B::kSize];
+  if (is_skipped(row)) {
+    VC_EACH(t, Pass::Outputs::kCount)
+      VC_EACH(u, B::kSize) y[t][u] = Real{};
+    return batch.template store<typename Pass::Outputs>(call, y);
+  }
+  batch.template load<typename Pass::Inputs>(call, [](int) { return 0.0f; }, x);
+  pass.apply(row, x, y);
+  if constexpr (kIsClassRow<Row>) {
+    const uint64_t at = row.column - batch.column;
+    if (B::kSize == 1 || at < B::kSize * kLanes) {
+      const int lane = at < B::kSize * kLanes ? at : -1;
+      VC_EACH(u, B::kSize)
+        y[0][u] = select(lane_numbers() == lane - u * kLanes, y[0][u] + row.bonus, y[0][u]);
+    }
+  }
+  batch.template store<typename Pass::Outputs>(call, y);
+}
+
+// Writes the states and the values of the rows in the first `rows.count` lanes.
+template <class Pass>
+VC_INLINE void emit(const Pass& pass, const Sink& sink, RowIndex rows, typename Pass::State& state) {
+  constexpr int F = kFields<typename Pass::State>;
+  if (sink.state)
+    VC_EACH(f, F) scatter(sink.state + rows.first * F + f, F, rows.count, field(state, f));
+  if (!sink.value) return;
+  Real value[Pass::kValues];
+  pass.finish(state, value);
+  VC_EACH(v, Pass::kValues) {
+    const int64_t at = v * sink.rows + rows.first;
+    if (sink.value_type == VC_F32) store(static_cast<f32*>(sink.value) + at, 1, rows.count, value[v]);
+    if (sink.value_type == VC_BF16) store(static_cast<bf16*>(sink.value) + at, 1, rows.count, value[v]);
+    if (sink.value_type == VC_F16) store(static_cast<f16*>(sink.value) + at, 1, rows.count, value[v]);
+  }
+}
+
+}  // namespace vc
