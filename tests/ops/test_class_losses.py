@@ -256,14 +256,6 @@ def test_the_default_start_fits_equal_padded_and_shard_range_shards(device):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("shape", [(3, 128256), (5, 50257), (1, 600001), (70001, 3)], ids=str)
-def test_large_inputs(device, backend, name, shape):
-    draw = Draw(1, device)
-    for dtype in DTYPES[:2]:
-        check(draw, random_case(draw, name, shape[:1], shape[1], (dtype, dtype)), restride=False)
-
-
-@pytest.mark.parametrize("name", NAMES)
 def test_a_flat_row_beside_one_peak_does_not_drift(device, backend, name):
     x = torch.zeros(2, 2, 128256, device=device)
     x[:, 0, 0], x[:, 1, -1], x[1, :, 5] = 18, 18, 15

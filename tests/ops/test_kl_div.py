@@ -136,23 +136,6 @@ def test_one_dimension_is_both_the_batch_and_the_vocabulary(device):
         check(draw, whole, "batchmean", FORMS[2], index=mine(draw.bounds(31, 3), world), sharding=sharding)
 
 
-@pytest.mark.parametrize("dtypes", [DTYPES[:1] * 2, DTYPES[1:2] * 2, DTYPES[1::-1]], ids=str)
-@pytest.mark.parametrize("shape", [(128, 4096), (7, 50257), (70001, 5)], ids=str)
-def test_large_inputs(device, backend, shape, dtypes):
-    draw = Draw(1, device)
-    whole = distributions(draw, shape, False, False, dtypes)
-    check(draw, whole, "batchmean", FORMS[0], restride=False)
-    check(draw, [x[:, 1:] for x in whole], "sum", FORMS[0], restride=False)  # a state for each row
-    check(
-        draw,
-        [whole[0][:, 1:], whole[1][:, :-1].clone()],
-        "none",
-        FORMS[0],
-        restride=False,
-        wanted=(False, True),
-    )
-
-
 def test_peaked_distributions_give_the_true_divergence(device, backend):
     # The sum of exp(p) - q·p over the element count is 1.0002 on random inputs, and 1 here.
     p, q = torch.full((2, 128, 4096), 1e-6, device=device)

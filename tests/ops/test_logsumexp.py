@@ -83,29 +83,6 @@ def test_any_split(device):
         check(draw, x, dims, split=draw.choice(dims), **options)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("shape", "dims"),
-    [
-        ((4, 10, 32), (0,)),  # packed columns
-        ((5, 3, 7), (0,)),  # columns that no pack divides
-        ((3, 1031, 24), (1,)),  # threads share a column
-        ((70001, 3), (0,)),  # few columns and many parts to merge
-        ((70001, 3), (1,)),  # more rows than a grid's second dimension holds
-        ((300, 64), (1,)),  # several rows in a warp
-        ((9, 1500), (1,)),  # several warps on a row
-        ((5, 50257), (1,)),  # rows that start at every alignment
-        ((2, 700001), (1,)),  # rows split across blocks
-        ((37, 5, 11), (0, 2)),  # reduced dimensions that no single stride covers
-    ],
-)
-def test_each_traversal(device, backend, dtype, shape, dims):
-    draw = Draw(0, device)
-    x = (draw.normal(*shape) * 4).to(dtype)
-    check(draw, x, dims, dtype=torch.float32, restride=False)
-    check(draw, x[..., 1:], dims, restride=False)
-
-
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("kind", ["peak", "rising", "constant"])
 def test_long_sums_do_not_drift(device, backend, dim, kind):

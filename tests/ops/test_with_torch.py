@@ -1,6 +1,7 @@
 """The operations among torch's other features."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -115,19 +116,39 @@ def test_meta_tensors_give_shapes(operation):
     assert operation(torch.empty(4, 9, device="meta")).shape == operation(torch.ones(4, 9)).shape
 
 
-def test_repeats_and_thread_counts_give_the_same_bits(device, native_only, operation):
-    x = Draw(0, device).normal(5, 70001)
-    expected, threads = with_gradient(operation, x)[0], torch.get_num_threads()
-    flipped = x.flip(0).sigmoid()
-    total = vc.kl_div(x, flipped)
+def test_the_number_of_threads_changes_no_bit(native_only):
+    x, y = Draw(0).normal(2, 21, 70001).sigmoid()
+
+    def results():
+        return [vc.kl_div(x, y), vc.logsumexp(x, 0), vc.logsumexp(x, 1), vc.logsumexp(x.view(-1, 21), 1)]
+
+    expected, threads = results(), torch.get_num_threads()
     try:
         for count in (1, 3, 2):
             torch.set_num_threads(count)
-            assert_same_bits(vc.kl_div(x, flipped), total)
+            assert_same_bits(results(), expected)
     finally:
         torch.set_num_threads(threads)
-    for _ in range(20):
-        assert_same_bits(operation(x), expected)
+
+
+def test_100_repeats_give_the_same_bits_while_another_call_runs(device, native_only, operation):
+    """Two threads share each call's plan. On a GPU, each has its own stream."""
+    inputs = Draw(0, device).normal(2, 3, 33001)
+    expected = [with_gradient(operation, x) for x in inputs]
+
+    def repeat(x):
+        if device == "cpu":
+            return [with_gradient(operation, x) for _ in range(100)]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)  # lets the work pile up
+            return [with_gradient(operation, x) for _ in range(100)]
+
+    torch.get_device_module(device).synchronize()
+    with ThreadPoolExecutor(2) as pool:
+        repeats = list(pool.map(repeat, inputs))
+    torch.get_device_module(device).synchronize()
+    for results, (value, gradient) in zip(repeats, expected, strict=True):
+        assert all(torch.equal(again[0], value) and torch.equal(again[1], gradient) for again in results)
 
 
 @pytest.mark.gpu
