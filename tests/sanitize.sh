@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Runs the tests of every traversal and tail on kernels that a sanitizer watches.
+#   tests/sanitize.sh cpu    AddressSanitizer and UndefinedBehaviorSanitizer; needs g++
+#   tests/sanitize.sh cuda   compute-sanitizer's memcheck, initcheck and racecheck; needs a GPU
+# Further arguments go to pytest. PYTHON names the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+device=${1:-}
+python=${PYTHON:-python3}
+export VCOLLECT_BACKEND=native PYTHONPATH=$PWD
+# The plain-torch backend has no kernel to watch. A report goes to stderr, which pytest must not hold back.
+tests=("$python" -m pytest tests/ops/test_traversals.py -k "$device and not torch" --capture=sys "${@:2}")
+
+# A clean run means nothing unless the sanitizer sees a kernel read past a tensor whose storage was cut short.
+overrun="import torch, vcollect as vc
+x = torch.zeros(4096, device='$device')
+x.untyped_storage().resize_(4 * 4000)
+vc.logsumexp(x, 0).item()"
+
+must_report() {
+    local finding=$1 output
+    shift
+    if output=$("$@" "$python" -c "$overrun" 2>&1) || [[ $output != *"$finding"* ]]; then
+        printf '%s\nThe sanitizer did not report a deliberate overrun.\n' "$output" >&2
+        exit 1
+    fi
+}
+
+case $device in
+cpu)
+    export CXX="g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    # Python is not built with ASan, so it is preloaded, and with it the library whose `throw` it wraps.
+    preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
+    watch=(env "LD_PRELOAD=$preload" ASAN_OPTIONS=detect_leaks=0)
+    must_report heap-buffer-overflow "${watch[@]}"
+    "${watch[@]}" "${tests[@]}"
+    ;;
+cuda)
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # an overrun within one of torch's cached blocks would go unseen
+    watch=(compute-sanitizer --error-exitcode 1)
+    must_report "Invalid __global__ read" "${watch[@]}"
+    "${watch[@]}" --tool memcheck "${tests[@]}"
+    "${watch[@]}" --tool initcheck "${tests[@]}"
+    "${watch[@]}" --tool racecheck --kernel-name kns=_ZN2vc "${tests[@]}" # vcollect's kernels, not torch's
+    ;;
+*)
+    echo "usage: $0 cpu|cuda [ARGUMENT OF pytest...]" >&2
+    exit 2
+    ;;
+esac
