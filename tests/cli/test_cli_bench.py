@@ -1,4 +1,6 @@
+import argparse
 import dataclasses
+import json
 import math
 
 import pytest
@@ -8,7 +10,8 @@ from cli_calls import assert_refused, vcollect
 import vcollect as vc
 from vcollect import _backend
 from vcollect._backend.build import BuildError
-from vcollect._cli.bench import measure, timing
+from vcollect._cli import bench as command
+from vcollect._cli.bench import measure, report, sweep, timing
 from vcollect._cli.bench.rows import ROWS, Row
 from vcollect._cli.bench.work import Work
 
@@ -158,3 +161,58 @@ def test_rows_are_chosen_by_name_and_listed_without_their_device(patterns, names
 
 def test_an_unknown_row_is_refused():
     assert_refused(bench("kl_div", "softmax"), "'softmax'", "kl_div/probs")
+
+
+def test_the_sweep_runs_every_kind_of_shape(device, monkeypatch):
+    monkeypatch.setitem(sweep.INPUTS, device, (2**14, sweep.INPUTS[device][1]))
+    monkeypatch.setattr(sweep, "WIDTHS", (8, 65))
+    monkeypatch.setattr(sweep, "LEADING_SIZES", (3,))
+    monkeypatch.setattr(sweep, "VOCABULARIES", (257,))
+    finished = bench("--sweep", "--no-compile", device=device)
+    assert finished.code == 0, finished
+    assert finished.stdout.count("of 9 rows measured") == 2
+    for name in ("logsumexp/width-65", "logsumexp/leading-3-odd", "kl_div_with_logits/view-257"):
+        assert name in finished.stdout
+
+
+def test_the_sweep_holds_its_size_and_its_views_are_views():
+    rows = sweep.sweep_rows("cuda")
+    assert all(math.prod(row.shape) * row.dtype.itemsize == pytest.approx(2**30, rel=0.01) for row in rows)
+    logits, labels = dataclasses.replace(rows[-2], shape=(2, 3, 5)).inputs(torch.device("cpu"))
+    assert (logits.shape, logits.stride(), labels.shape) == ((2, 3, 5), (20, 5, 1), (2, 3))
+
+
+def test_cliffs_are_named(capsys):
+    figures = {"fine": (0.75, 1.0), "slow": (0.74, 2.0), "beaten": (0.9, 0.99), "unmeasured": (None, None)}
+    report.print_cliffs(
+        [
+            measure.Result(name, (), "", "read", share_of_limit=share, speedup_over_best_peer=speedup)
+            for name, (share, speedup) in figures.items()
+        ]
+    )
+    assert capsys.readouterr().out.split("\n")[1:-1] == [
+        "Under 75% of the limit: 1 of 3 rows measured",
+        "  slow",
+        "Behind a peer: 1 of 3 rows measured",
+        "  beaten",
+    ]
+
+
+def test_another_library_is_timed_only_if_it_is_there_and_right(capsys):
+    libraries = {
+        "overwrites": lambda row: lambda x: x.exp_().sum(1).log(),
+        "right": lambda row: row.work.eager,
+        "wrong": lambda row: lambda x: x.amax(1),
+        "absent": raiser(ImportError("no such module")),
+        "unrelated": lambda row: None,
+    }
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    args = parser.parse_args(["logsumexp/rows", "--device=cpu", "--no-compile", "--json"])
+    assert command.run(args, libraries) == 0
+    timings = json.loads(capsys.readouterr().out)["rows"][0]["timings"]
+    assert {name: (entry["time_us"] is not None, entry["missing"]) for name, entry in timings.items()} == {
+        **dict.fromkeys(["vcollect", "eager", "overwrites", "right"], (True, False)),
+        "wrong": (False, False),
+        "absent": (False, True),
+    }

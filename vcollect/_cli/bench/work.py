@@ -45,12 +45,12 @@ def _logits_and_labels(randn: Randn) -> tuple[Tensor, Tensor]:
     return randn().requires_grad_(), randn().argmax(-1)
 
 
-def _log_probs(logits: Tensor) -> Tensor:
+def log_probs(logits: Tensor) -> Tensor:
     return logits.float().log_softmax(-1).flatten(0, -2)
 
 
 def _eager_jsd(student: Tensor, teacher: Tensor) -> Tensor:
-    s, t = _log_probs(student), _log_probs(teacher)
+    s, t = log_probs(student), log_probs(teacher)
     mixture = torch.logaddexp(s, t) - math.log(2)
     return 0.5 * ((s.exp() * (s - mixture)).sum(-1) + (t.exp() * (t - mixture)).sum(-1)).mean()
 
@@ -61,7 +61,7 @@ def _logprob_plus_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _eager_logprob_plus_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    log_p = _log_probs(logits)
+    log_p = log_probs(logits)
     return (log_p.gather(-1, labels[:, None])[:, 0] - (log_p.exp() * log_p).sum(-1)).mean()
 
 
@@ -87,7 +87,7 @@ KL_FROM_HOST = Work(
 KL_OF_LOGITS = Work(
     inputs=_student_and_teacher,
     vcollect=lambda s, t: vc.kl_div_with_logits(s, t),
-    eager=lambda s, t: F.kl_div(_log_probs(s), _log_probs(t), reduction="batchmean", log_target=True),
+    eager=lambda s, t: F.kl_div(log_probs(s), log_probs(t), reduction="batchmean", log_target=True),
 )
 KL_OF_LOGITS_FORWARD = replace(KL_OF_LOGITS, inputs=lambda randn: (randn(), randn()))
 JSD = Work(_student_and_teacher, lambda s, t: vc.jsd_with_logits(s, t), _eager_jsd)

@@ -1,0 +1,62 @@
+"""Times what one rank computes for a KL from logits as 2 to 1024 ranks split the classes.
+
+It reads a narrower shard, and merges more states for each row. Nothing is sent, so one device is enough.
+"""
+
+import argparse
+import functools
+
+import torch
+
+from vcollect import _backend as backend
+from vcollect._cli.bench import timing
+from vcollect._cli.errors import UsageError
+from vcollect._cli.options import parse_device, positive_int, require_device
+from vcollect._cli.output import print_table
+from vcollect._ops.class_loss import Call, Loss
+from vcollect._ranks.columns import columns_of
+
+KERNEL = "kl_logits"
+
+
+def measure(ranks: int, tokens: int, classes: int, device: torch.device) -> list[str]:
+    width = -(-classes // ranks)
+    shards = torch.randn(2, tokens, width, dtype=torch.bfloat16, device=device).unbind()
+    alone = Call(Loss(KERNEL, (KERNEL,)), "none", torch.float32, columns_of(None, None, width), None, None, 1)
+    options = alone.options()
+    read = functools.partial(backend.reduce, KERNEL, shards, (1,), options=options, keep_state=True)
+    state = read()[1]
+    states = torch.stack([state.roll(rank, 0) for rank in range(ranks)])  # other rows stand for other ranks
+    merge = functools.partial(backend.merge, KERNEL, states, shards, options=options, dtype=torch.float32)
+    reading, merging = (timing.device_seconds(call, device) for call in (read, merge))
+    return [
+        str(ranks),
+        f"{states.nbytes / 2**20:.2f}",
+        f"{reading * 1e6:.0f}",
+        f"{merging * 1e6:.0f}",
+        f"{merging * 1e9 / (ranks * tokens):.2f}",
+        f"{merging / reading:.2%}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=positive_int, default=4096)
+    parser.add_argument("--classes", type=positive_int, default=128256)
+    parser.add_argument("--device", help="cpu, cuda or cuda:INDEX (default: cuda if there is a GPU)")
+    args = parser.parse_args()
+    try:
+        require_device(device := parse_device(args.device))
+    except UsageError as error:
+        parser.error(str(error))
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    name = backend.backend_name(device, torch.bfloat16)
+    print(f"{args.tokens} tokens, {args.classes} classes in bfloat16, on the {name} backend")
+    lines = [measure(2**power, args.tokens, args.classes, device) for power in range(1, 11)]
+    header = ["ranks", "gathered MiB", "read us", "merge us", "ns per state", "merge over read"]
+    print_table(header, lines, numeric=range(len(header)))
+
+
+if __name__ == "__main__":
+    main()

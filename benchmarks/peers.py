@@ -1,0 +1,132 @@
+"""`vcollect bench` with Liger and Megatron in the same run. It takes the same arguments.
+
+pip install ".[bench]" && python benchmarks/peers.py cross_entropy
+"""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vcollect._cli import bench
+from vcollect._cli.bench import work
+from vcollect._cli.bench.rows import Row
+from vcollect._cli.bench.work import Function, log_probs
+from vcollect._cli.errors import UsageError
+
+
+def liger(row: Row) -> Function | None:
+    def kl(**options: bool) -> Function:
+        from liger_kernel.transformers import LigerKLDIVLoss
+
+        return LigerKLDIVLoss(reduction="batchmean", **options)
+
+    match row.work:
+        case work.KL_OF_PROBS:
+            of_logs = kl()
+            return lambda p, q: of_logs(p.log(), q)
+        case work.KL_OF_LOG_PROBS:
+            return kl()
+        case work.KL_OF_LOGITS | work.KL_OF_LOGITS_FORWARD:
+            return after_log_softmax(kl(log_target=True))
+        case work.JSD:
+            from liger_kernel.transformers import LigerJSD
+
+            return after_log_softmax(LigerJSD(beta=0.5))
+        case work.CROSS_ENTROPY:
+            from liger_kernel.transformers import LigerCrossEntropyLoss
+
+            loss = LigerCrossEntropyLoss()
+            return lambda logits, labels: loss(logits.flatten(0, -2), labels.flatten())
+    return None
+
+
+def liger_sharded(row: Row) -> Function | None:
+    if row.work is not work.CROSS_ENTROPY:
+        return None
+    from liger_kernel.transformers.vocab_parallel_cross_entropy import LigerVocabParallelCrossEntropy
+
+    return mean_over_tokens(LigerVocabParallelCrossEntropy())
+
+
+def megatron(row: Row) -> Function | None:
+    return megatron_cross_entropy() if row.work is work.CROSS_ENTROPY else None
+
+
+def megatron_fused(row: Row) -> Function | None:
+    if row.work is not work.CROSS_ENTROPY or row.dtype != torch.bfloat16:  # its gradient is always bf16
+        return None
+    group = megatron_group()
+    loss = megatron_module("fused_cross_entropy", "fusions").fused_vocab_parallel_cross_entropy
+    torch.compiler.reset()  # it is compiled, and a second shape would be compiled as a dynamic one
+    return mean_over_tokens(lambda logits, labels: loss(logits, labels, group))
+
+
+LIBRARIES = {
+    "liger": liger,
+    "liger-sharded": liger_sharded,
+    "megatron": megatron,
+    "megatron-fused": megatron_fused,
+}
+
+
+def megatron_cross_entropy() -> Function:
+    """The mean loss, with the classes split over all ranks. It overwrites fp32 logits."""
+    megatron_group()
+    return mean_over_tokens(megatron_module("cross_entropy", "tensor_parallel").vocab_parallel_cross_entropy)
+
+
+def megatron_module(name: str, older_package: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"megatron.core.ops.loss.{name}")
+    except ImportError:
+        return importlib.import_module(f"megatron.core.{older_package}.{name}")
+
+
+def megatron_group() -> dist.ProcessGroup:
+    """Megatron's tensor-parallel group: all ranks, or this process alone if it is not a rank."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it lists its optional dependencies, which no loss uses
+        from megatron.core import parallel_state
+
+    if not dist.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if not parallel_state.is_initialized():
+        parallel_state.initialize_model_parallel(dist.get_world_size())
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def after_log_softmax(loss: Function) -> Function:
+    return lambda student, teacher: loss(log_probs(student), log_probs(teacher))
+
+
+def mean_over_tokens(loss: Callable[[Tensor, Tensor], Tensor]) -> Function:
+    """For a loss that takes [sequence, batch, classes] and reduces nothing."""
+    return lambda logits, labels: loss(logits.flatten(0, -2)[:, None], labels.view(-1, 1)).mean()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    bench.add_arguments(parser)
+    try:
+        return bench.run(parser.parse_args(), LIBRARIES)
+    except UsageError as error:
+        parser.error(str(error))
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
