@@ -82,9 +82,8 @@ def draw(shares: dict[str, dict[str, float]], title: str, path: Path) -> None:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=4, frameon=False)
-    with mpl.rc_context(
-        {"svg.hashsalt": "vcollect", "svg.fonttype": "none"}
-    ):  # the same file for the same data
+    # With no random ids and no date, the same figures give the same file.
+    with mpl.rc_context({"svg.hashsalt": "vcollect", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
