@@ -65,7 +65,11 @@ template <class T>
 __attribute__((noinline)) Real gather(const T* from, int64_t step, int count, float padding) {
   using Element = typename Format<T>::Element;
   auto x = Format<T>::encode(splat(padding));
-  for (int lane = 0; lane < count; ++lane) x[lane] = reinterpret_cast<const Element*>(from)[lane * step];
+  // Blends, since `x[lane] =` goes through memory, and the load of a vector that was stored in pieces stalls.
+  auto distance = __builtin_convertvector(lane_numbers(), decltype(x == x));
+  for (int lane = 0; lane < count; ++lane, distance -= 1) {
+    x = distance == 0 ? reinterpret_cast<const Element*>(from)[lane * step] - decltype(x){} : x;
+  }
   return Format<T>::decode(x);
 }
 
