@@ -20,7 +20,8 @@ def world_mesh(device):
     """2 x 2 on four ranks, and otherwise 1-D."""
     world = dist.group.WORLD
     if world not in _meshes:
-        _meshes[world] = init_device_mesh(device, (2, 2) if world.size() == 4 else (world.size(),))
+        shape = (2, 2) if world.size() == 4 else (world.size(),)
+        _meshes[world] = init_device_mesh(device, shape, mesh_dim_names=("outer", "inner")[: len(shape)])
     return _meshes[world]
 
 
@@ -126,6 +127,41 @@ def test_a_sharding_may_add_padding_and_averaging(device):
     loss.backward()
     assert loss.to_local().item() == pytest.approx(math.log(5))
     assert x.grad.full_tensor()[0].tolist() == pytest.approx([-0.4, 0.1, 0.1, 0.1, 0.1, 0, 0, 0])
+
+
+@on_ranks(4)
+def test_a_batch_may_be_split_outside_the_mesh(device):
+    """As under FSDP around tensor parallelism, where the logits know only the inner mesh."""
+    batch, inner = world_mesh(device)["outer"], world_mesh(device)["inner"]
+    s, t = Draw(0, device).normal(2, 5, 7)
+    y = torch.tensor([3, -100, 6, 0, -100], device=device)
+    rows = slice(0, 2) if batch.get_local_rank() == 0 else slice(2, 5)
+    sharding = vc.Sharding(batch=batch, grad_sync="mean")
+    teacher = spread(t[rows], inner, [Shard(1)])
+    for ours, theirs in [
+        (lambda x: vc.cross_entropy(x, y[rows], sharding=sharding), lambda x: F.cross_entropy(x, y)),
+        (
+            lambda x: vc.jsd_with_logits(x, teacher, sharding=sharding),
+            lambda x: references.jsd(x, t.double()).mean(),
+        ),
+        (
+            lambda x: vc.kl_div(x, teacher, log_target=True, sharding=sharding),
+            lambda x: F.kl_div(x, t.double(), log_target=True, reduction="batchmean"),
+        ),
+    ]:
+        x, leaf = spread(s[rows], inner, [Shard(1)]).requires_grad_(), exact(s)
+        with vc.checked():
+            (loss := ours(x)).backward()
+        (expected := theirs(leaf)).backward()
+        torch.testing.assert_close(loss.to_local(), expected.float())
+        torch.testing.assert_close(x.grad.full_tensor(), 2 * leaf.grad[rows].float())
+
+    with pytest.raises(ValueError, match="both batch and the mesh of logits split the rows"):
+        vc.cross_entropy(spread(s, inner, [Shard(0)]), y, sharding=sharding)
+    with pytest.raises(ValueError, match="batch and the mesh of logits share the ranks"):
+        vc.cross_entropy(spread(s, world_mesh(device), [Replicate(), Shard(1)]), y, sharding=sharding)
+    with vc.checked(), pytest.raises(ValueError, match="rank 3: target has shape"):
+        vc.cross_entropy(teacher, y if dist.get_rank() == 3 else y[rows], sharding=sharding)
 
 
 @on_ranks(4)

@@ -9,10 +9,15 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FLOAT_NAMES = "float32, bfloat16, float16 or float64"
 
 
+def is_dtensor(x: object) -> bool:
+    """By its attributes, since importing DTensor takes about a second."""
+    return type(x) is not torch.Tensor and isinstance(x, torch.Tensor) and hasattr(x, "placements")
+
+
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__}; expected a tensor")
-    if type(value) is not torch.Tensor and hasattr(value, "placements"):
+    if is_dtensor(value):
         raise TypeError(f"{name} is a DTensor; expected an ordinary tensor here, such as its to_local()")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")

@@ -37,7 +37,7 @@ def run(
 ) -> tuple[torch.Tensor, ...]:
     """The results of `name`. `loss` checks its own options, and `logits` go by their arguments' names."""
     tensors = list(logits.values())
-    if any(dtensors.is_dtensor(x) for x in tensors):
+    if any(arguments.is_dtensor(x) for x in tensors):
         split = dtensors.Split(
             logits, sharding, reduction, rows=("target" if len(tensors) == 1 else "mask", selector)
         )

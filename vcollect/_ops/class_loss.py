@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
-from vcollect._ranks import checks, collectives
+from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.columns import Columns, gather_with_columns
 
 from .autograd import as_row_data, first_order, is_recorded
@@ -43,7 +43,7 @@ class Call(NamedTuple):
     gradient_scale: int
 
     def options(self, upstream_stride: int = 0) -> tuple[float, ...]:
-        loss, columns, ranks = self.loss, self.columns, 1 if self.vocab is None else self.vocab.size()
+        loss, columns, ranks = self.loss, self.columns, groups.size(self.vocab)
         return (
             loss.temperature,
             loss.option,

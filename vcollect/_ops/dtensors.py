@@ -6,20 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from vcollect._ranks import checks
 from vcollect._ranks.groups import Group
 from vcollect._ranks.sharding import Sharding, mesh_of, range_of
 
 from . import arguments
+from .arguments import is_dtensor
 
 Dims = list[int | None]
 """For each dimension of the mesh, the dimension of the tensor that it splits, or None if it replicates."""
-
-
-def is_dtensor(x: object) -> bool:
-    """By its attributes, since importing DTensor takes about a second."""
-    return type(x) is not torch.Tensor and isinstance(x, torch.Tensor) and hasattr(x, "placements")
 
 
 def whole(x: Any) -> Any:
@@ -73,7 +71,8 @@ class Split:
         rows: tuple[str, Any] = ("", None),
         batch_dims: int | None = None,
     ) -> None:
-        with _agreed(*inputs.values()):
+        outer = mesh_of(sharding)[1] if isinstance(sharding, Sharding) else None
+        with _agreed(*inputs.values(), outer=outer):
             _check_alike(inputs)
             name, self._first = next(iter(inputs.items()))
             self._dims = _split_dims(name, self._first)
@@ -110,12 +109,18 @@ class Split:
             raise ValueError(f"{name} is on the mesh {rows.device_mesh}; expected that of the logits, {mesh}")
 
     def _sharding(self, name: str, given: Sharding | None, reduction: str) -> Sharding:
-        mesh_of(given)
+        outer = mesh_of(given)[1]
         given, first = given or Sharding(), self._first
-        if given.vocab is not None or given.batch is not None or given.vocab_start is not None:
-            raise ValueError(f"{name} is a DTensor, so sharding may give only vocab_size and grad_sync")
+        if given.vocab is not None or given.vocab_start is not None:
+            raise ValueError(
+                f"{name} is a DTensor, so sharding may give only vocab_size, grad_sync, and a batch that "
+                "lies outside its mesh"
+            )
         vocab = _group_over(name, first, (first.ndim - 1,), None)
         batch = None if reduction == "none" else _group_over(name, first, tuple(range(first.ndim - 1)), None)
+        if outer is not None:
+            _check_outer(name, first, outer, batch)
+            batch = outer
         start = None if vocab is None else range_of(first.shape[-1], vocab.rank(), vocab.size())[0]
         return dataclasses.replace(
             given, vocab=vocab, batch=batch, vocab_start=start, grad_sync=given.grad_sync or "sum"
@@ -133,18 +138,34 @@ class Split:
 
 
 @contextlib.contextmanager
-def _agreed(*inputs: Any) -> Iterator[None]:
-    """With checks on, an error inside is raised on every rank of the inputs' mesh."""
+def _agreed(*inputs: Any, outer: ProcessGroup | None = None) -> Iterator[None]:
+    """With checks on, an error inside is raised on every rank of the inputs' mesh, and of `outer`."""
     mesh = next(x for x in inputs if is_dtensor(x)).device_mesh
     if not checks.active() or mesh.get_coordinate() is None:
         yield
         return
-    groups = [group for group in mesh.get_all_groups() if group.size() > 1]
+    groups = [group for group in (*mesh.get_all_groups(), outer) if group is not None and group.size() > 1]
     try:
         yield
     except (TypeError, ValueError, IndexError) as error:
         checks.share_error("DTensor input", groups, None, error)
     checks.share_error("DTensor input", groups, None, None)
+
+
+def _check_outer(name: str, x: Any, outer: ProcessGroup, inner: ProcessGroup | None) -> None:
+    """`outer` splits the batch among copies of the mesh of x, as FSDP does around tensor parallelism."""
+    if not torch.compiler.is_compiling():
+        shared = set(dist.get_process_group_ranks(outer)) & set(x.device_mesh.mesh.flatten().tolist())
+        if len(shared) > 1:
+            raise ValueError(
+                f"batch and the mesh of {name} share the ranks {sorted(shared)}; expected a group outside "
+                "the mesh, or none, since the placements say how the mesh splits the rows"
+            )
+    if inner is not None:
+        raise ValueError(
+            f"both batch and the mesh of {name} split the rows; expected one of them. Pass "
+            f"{name}.to_local(), with one batch group over both"
+        )
 
 
 def _check_alike(inputs: dict[str, Any]) -> None:

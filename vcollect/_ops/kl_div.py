@@ -7,12 +7,12 @@ import torch
 
 from vcollect import _backend as backend
 from vcollect._backend import shortcuts
-from vcollect._ops import dtensors
-from vcollect._ops.autograd import first_order, is_recorded
 from vcollect._ranks import checks, collectives
 from vcollect._ranks.columns import tile, tiling_error
 from vcollect._ranks.sharding import Sharding
 
+from . import arguments, dtensors
+from .autograd import first_order, is_recorded
 from .exchange import raises_on_data
 from .kl_div_arguments import Call, prepare, restore_padding
 
@@ -48,7 +48,7 @@ def kl_div(
         value, key = shortcuts.attempt(("kl_div", reduction, log_target, log_input), (input, target))
         if value is not None:
             return value
-    if dtensors.is_dtensor(input) or dtensors.is_dtensor(target):
+    if arguments.is_dtensor(input) or arguments.is_dtensor(target):
         split = dtensors.Split({"input": input, "target": target}, sharding, reduction, batch_dims=1)
         value = kl_div(
             *split.locals,

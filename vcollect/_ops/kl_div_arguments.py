@@ -7,11 +7,12 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
-from vcollect._ops import arguments
-from vcollect._ops.autograd import is_recorded
 from vcollect._ranks import checks, groups
 from vcollect._ranks.columns import Columns, columns_of
 from vcollect._ranks.sharding import Sharding, gradient_scale, mesh_of
+
+from . import arguments
+from .autograd import is_recorded
 
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from vcollect._ops import kl_div
-from vcollect._ops.autograd import is_recorded
 from vcollect._ranks.sharding import Sharding
 
+from . import kl_div
+from .autograd import is_recorded
 from .kl_div_arguments import prepare, restore_padding
 
 _CHUNK_BYTES = 16 << 20  # of each input; a copy of this size runs at the full rate of the bus

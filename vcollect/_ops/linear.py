@@ -18,7 +18,7 @@ from .linear_chunks import Layer
 
 _CHUNK_BYTES = {"cpu": 128 << 20}
 _GPU_CHUNK_BYTES = 1088 << 20  # of logits and hidden states
-_MOST_ROWS = 8192  # each chunk costs a pass over the weight's fp32 gradient, which by now hardly shows
+_MOST_ROWS = 8192  # each chunk costs a pass over the weight's fp32 gradient, which at this size hardly shows
 _USUAL_VOCAB_SIZE = 131072
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]

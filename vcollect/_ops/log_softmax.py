@@ -27,7 +27,7 @@ def log_softmax(
         group: The ranks that split `dim`. None means that x is whole.
         dtype: The result's dtype, by default that of x.
     """
-    if dtensors.is_dtensor(x):
+    if arguments.is_dtensor(x):
         return dtensors.normalise(
             x, dim, group, lambda local, ranks: log_softmax(local, dim, group=ranks, dtype=dtype)
         )

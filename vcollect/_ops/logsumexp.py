@@ -8,11 +8,12 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._backend import shortcuts
-from vcollect._ops import arguments, dtensors
-from vcollect._ops.autograd import as_row_data, first_order, is_recorded
-from vcollect._ops.exchange import merge_across
 from vcollect._ranks import checks, groups
 from vcollect._ranks.groups import Group
+
+from . import arguments, dtensors
+from .autograd import as_row_data, first_order, is_recorded
+from .exchange import merge_across
 
 
 def logsumexp(
@@ -35,7 +36,7 @@ def logsumexp(
     Returns:
         The same result on every rank. A row of all -inf gives -inf, with gradient 0.
     """
-    if dtensors.is_dtensor(x):
+    if arguments.is_dtensor(x):
         return dtensors.reduce(
             x,
             dim,

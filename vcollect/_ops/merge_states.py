@@ -33,7 +33,7 @@ def merge_states(
     Returns:
         The merged values and lse, without `dim`, in their own dtypes. Both are differentiable.
     """
-    if dtensors.is_dtensor(values) or dtensors.is_dtensor(lse):
+    if arguments.is_dtensor(values) or arguments.is_dtensor(lse):
         return dtensors.merge(
             values, lse, dim, lambda v, s, ranks: _merge("merge_states", v, s, ranks, dim, base)
         )

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from vcollect._ops import arguments
-from vcollect._ops.autograd import first_order, is_recorded
 from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.groups import Group
 from vcollect._ranks.sharding import range_of
+
+from . import arguments
+from .autograd import first_order, is_recorded
 
 
 def shard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
