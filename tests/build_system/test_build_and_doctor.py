@@ -94,11 +94,20 @@ def test_doctor_gives_the_fix_for_a_missing_compiler(doctor, monkeypatch):
     assert "torch (plain and slower), because no C++ compiler" in rows["backend on cpu"]
 
 
-def test_doctor_accepts_a_prebuilt_cache_without_compilers(doctor, monkeypatch):
+def test_doctor_accepts_a_cache_without_compilers_only_if_it_is_complete(doctor, monkeypatch):
+    def without_compilers():
+        with monkeypatch.context() as patch:
+            remove_compilers(patch)
+            code, rows = doctor()
+        return code, rows["backend on cpu"]
+
     build.library_path("logsumexp", (torch.float32,), CPU)
-    remove_compilers(monkeypatch)
-    code, rows = doctor()
-    assert (code, rows["backend on cpu"]) == (0, "cpu (native kernels)")
+    code, backend = without_compilers()
+    assert code == 1
+    assert "only 1 of" in backend
+    assert "install g++" in backend
+    assert main(["build"]) == 0
+    assert without_compilers() == (0, "cpu (native kernels)")
 
 
 def test_doctor_reports_an_unsafe_cache(doctor, cache_folder):

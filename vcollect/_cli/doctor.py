@@ -1,7 +1,6 @@
 """`vcollect doctor`: what this machine has, which backend runs, and the fix for what is missing."""
 
 import argparse
-import os
 import platform
 import warnings
 from collections import Counter
@@ -12,7 +11,7 @@ import torch
 
 import vcollect
 from vcollect import _backend
-from vcollect._backend import build, cache, toolchain
+from vcollect._backend import build, cache, selection, toolchain
 from vcollect._backend.kernels import KERNELS
 from vcollect._backend.target import Target
 
@@ -48,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
         _report("nvcc", partial(_compiler, gpu))
     if not gpus:
         _report("nvcc", _nvcc_without_gpu)
-    _report("cache", _cache)
     served = [_report(f"backend on {device}", partial(_serving, device)) for device in (_CPU, *kinds)]
+    _report("cache", _cache)
     return 0 if all(served) else 1
 
 
@@ -101,8 +100,9 @@ def _serving(device: torch.device) -> str:
         warnings.simplefilter("ignore")  # this row gives the cause that the warning would
         name = _backend.backend_name(device)
     if name != "torch":
+        _check_every_kernel(Target.of(device))
         return f"{name} (native kernels)"
-    if os.environ.get("VCOLLECT_BACKEND") == "torch":
+    if selection.setting() == "torch":
         return "torch (set by VCOLLECT_BACKEND)"
     kernel = next(iter(KERNELS))
     try:
@@ -110,3 +110,19 @@ def _serving(device: torch.device) -> str:
     except build.BuildError as error:
         raise build.BuildError(f"torch (plain and slower), because {error}") from error
     return name
+
+
+def _check_every_kernel(target: Target) -> None:
+    """One kernel that loads says nothing of the others, unless they can be built."""
+    try:
+        toolchain.find_ninja()
+        toolchain.find_compiler(target)
+        cache.check_writable()
+    except build.BuildError as error:
+        libraries = build.all_libraries([target])
+        built = sum(library.find_prebuilt() is not None for library in libraries)
+        if built < len(libraries):
+            raise build.BuildError(
+                f"only {built} of {len(libraries)} libraries are built (`vcollect build` makes all), and the "
+                f"others cannot be, because {error}"
+            ) from error
