@@ -10,7 +10,7 @@ device=${1:-}
 python=${PYTHON:-python3}
 export VCOLLECT_BACKEND=native PYTHONPATH=$PWD
 # The plain-torch backend has no kernel to watch. A report goes to stderr, which pytest must not hold back.
-tests=("$python" -m pytest tests/ops/test_traversals.py -k "$device and not torch" --capture=sys "${@:2}")
+tests=("$python" -m pytest tests/ops/test_traversals.py -k "$device and not $device-torch and not torch-$device" --capture=sys "${@:2}")
 
 # A clean run means nothing unless the sanitizer sees a kernel read past a tensor whose storage was cut short.
 overrun="import torch, vcollect as vc
@@ -29,6 +29,10 @@ must_report() {
 
 case $device in
 cpu)
+    # A cache of its own: a program with no compiler would load these libraries, and could not run them.
+    VCOLLECT_CACHE_DIR=$(mktemp -d)
+    trap 'rm -rf "$VCOLLECT_CACHE_DIR"' EXIT
+    export VCOLLECT_CACHE_DIR
     export CXX="g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     # Python is not built with ASan, so it is preloaded, and with it the library whose `throw` it wraps.
     preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"

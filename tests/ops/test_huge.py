@@ -1,7 +1,10 @@
 """Tensors of more than 2³¹ elements, forward and backward."""
 
+import contextlib
+import fcntl
 import math
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,16 +40,29 @@ PER_ROW = {
 }
 
 
+def host_memory():
+    """The machine's bytes, or the container's if that has fewer."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+@pytest.fixture(autouse=True)
+def one_at_a_time():
+    """Each xdist worker may be in one of these tests, and together they would run out of memory."""
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @pytest.fixture
 def zeros(device, native_only):
     """Makes bf16 zeros. On the CPU they take no memory until they are written, so only a gradient does."""
-    if device == "cuda":
-        room, needed = torch.cuda.mem_get_info()[0], 4 * GRADIENT_BYTES
-    else:  # every xdist worker may be in one of these tests
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        needed = (1 + min(len(PER_ROW), int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))) * GRADIENT_BYTES
-    if room < needed:
-        pytest.skip(f"needs {needed >> 30} GiB of memory")
+    room, copies = (torch.cuda.mem_get_info()[0], 4) if device == "cuda" else (host_memory(), 2)
+    if room < copies * GRADIENT_BYTES:
+        pytest.skip(f"needs {copies * GRADIENT_BYTES >> 30} GiB of memory")
     if device == "cuda":
         yield lambda *shape: torch.zeros(shape, dtype=torch.bfloat16, device=device)
         torch.cuda.empty_cache()

@@ -50,12 +50,13 @@ def check(draw, shape, width, dim, *, across=False):
     for result, wanted in zip(results, expected, strict=True):
         assert_value(result, wanted)
     assert_gradient(ours[0].grad, theirs[0].grad[index], theirs[0].grad[index])
-    weights = (lse.double() * (math.log(2) if base == "2" else 1)).softmax(dim).nan_to_num()
+    rate = math.log(2) if base == "2" else 1
+    weights = (lse.double() * rate).softmax(dim).nan_to_num()
     terms = upstream[0].abs().unsqueeze(dim) * (values.nan_to_num().abs() + expected[0].abs().unsqueeze(dim))
     assert_gradient(
         ours[1].grad,
         theirs[1].grad[index],
-        (weights * (terms.sum(-1) + upstream[1].abs().unsqueeze(dim)))[index],
+        (weights * (terms.sum(-1) * rate + upstream[1].abs().unsqueeze(dim)))[index],
     )
     return results
 

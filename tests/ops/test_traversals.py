@@ -43,7 +43,9 @@ def test_logsumexp(device, backend, dtype, shape, dims):
     logsumexp.check(draw, x[..., 1:], dims, restride=False)
 
 
-@pytest.mark.parametrize("dtypes", [DTYPES[:1] * 2, DTYPES[1:2] * 2, DTYPES[1::-1]], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [DTYPES[:1] * 2, DTYPES[1:2] * 2, DTYPES[1::-1]], ids=["fp32", "bf16", "mixed"]
+)
 @pytest.mark.parametrize("shape", [(128, 4096), (7, 50257), (70001, 5)], ids=str)
 def test_kl_div(device, backend, shape, dtypes):
     draw, form = Draw(1, device), kl_div.FORMS[0]
