@@ -24,6 +24,9 @@ def on_ranks(*world_sizes):
 class Draw(random.Random):
     """Seeded choices and tensors that are the same on every rank."""
 
+    def __new__(cls, *_):
+        return super().__new__(cls)  # Python 3.10's takes no second argument
+
     def __init__(self, seed, device="cpu"):
         super().__init__(seed)
         self.generator, self.device = torch.Generator().manual_seed(seed), device

@@ -109,8 +109,9 @@ def name_rank(error: BaseException, rank: int, world_size: int) -> None:
     """Make the traceback of ``error`` say which rank raised it, without changing its type."""
     note = f"raised on virtual rank {rank} of {world_size}"
     vars(error).setdefault("__notes__", []).append(note)
-    # Python prints notes from 3.11 on. Before that, only the message can carry the rank.
-    if sys.version_info < (3, 11) and error.args in ((), (str(error),)) and isinstance(error, Exception):
+    # Python prints notes from 3.11 on, or with the backport. Otherwise only the message can carry the rank.
+    notes_show = sys.version_info >= (3, 11) or "exceptiongroup" in sys.modules
+    if not notes_show and error.args in ((), (str(error),)) and isinstance(error, Exception):
         error.args = (f"{error}\n{note}",)
 
 
