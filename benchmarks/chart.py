@@ -70,14 +70,15 @@ def draw(shares: dict[str, dict[str, float]], title: str, path: Path) -> None:
     axes = figure.subplots()
     ours = [each["vcollect"] for each in shares.values()]
     axes.barh(list(shares), ours, height=0.7, color="#c6dbef", edgecolor="#0072b2", label="vcollect")
+    furthest = max(1, *(share for each in shares.values() for share in each.values()))
     for place, share in enumerate(ours):
-        axes.text(max(1, *ours) + 0.1, place, f"{share:.0%}", ha="right", va="center")
+        axes.text(furthest + 0.1, place, f"{share:.0%}", ha="right", va="center")
     peers = dict.fromkeys(name for each in shares.values() for name in each if name != "vcollect")
     for peer, colour, marker in zip(peers, PEER_COLOURS, "oDs^vP", strict=False):
         found = {row: each[peer] for row, each in shares.items() if peer in each}
         axes.scatter(list(found.values()), list(found), c=colour, marker=marker, ec="#333333", label=peer)
     axes.axvline(1, color="#333333", linewidth=0.8, linestyle="--")
-    axes.set(xlim=(0, max(1, *ours) + 0.11), ylim=(len(shares) - 0.4, -0.6))
+    axes.set(xlim=(0, furthest + 0.11), ylim=(len(shares) - 0.4, -0.6))
     axes.set_xlabel(f"Share of the memory's limit ({title})")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,6 +1,7 @@
 """Times what one rank computes for a KL from logits as 2 to 1024 ranks split the classes.
 
-It reads a narrower shard, and merges more states for each row. Nothing is sent, so one device is enough.
+It reads a narrower shard, and merges more states for each row. Nothing is sent, so one device is enough. On a
+GPU, a merge of few states is quicker than its launch, and shows the time of that.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import torch
 from vcollect import _backend as backend
 from vcollect._cli.bench import timing
 from vcollect._cli.errors import UsageError
-from vcollect._cli.options import parse_device, positive_int, require_device
+from vcollect._cli.options import add_device, parse_device, positive_int, require_device
 from vcollect._cli.output import print_table
 from vcollect._ops.class_loss import Call, Loss
 from vcollect._ranks.columns import columns_of
@@ -43,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=positive_int, default=4096)
     parser.add_argument("--classes", type=positive_int, default=128256)
-    parser.add_argument("--device", help="cpu, cuda or cuda:INDEX (default: cuda if there is a GPU)")
+    add_device(parser)
     args = parser.parse_args()
     try:
         require_device(device := parse_device(args.device))

@@ -42,5 +42,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         report(args.command, error)
         return 2
     except BuildError as error:
-        print(f"vcollect {args.command}: {error}", file=sys.stderr)  # whole: it may quote the compiler
+        print(f"vcollect {args.command}: error: {error}", file=sys.stderr)  # whole: it quotes the compiler
         return 1

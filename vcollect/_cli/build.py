@@ -1,13 +1,13 @@
 """`vcollect build`: compile every kernel ahead of time."""
 
 import argparse
-import sys
 
 import torch
 
 from vcollect._backend import build, cache
 from vcollect._backend.target import Target
 from vcollect._cli.errors import UsageError
+from vcollect._cli.output import progress
 
 _DESCRIPTION = """\
 Compile every kernel, for every pairing of dtypes, into the cache. Later runs
@@ -46,12 +46,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Build what the cache lacks, with progress on stderr."""
-    try:
-        targets = _targets(args.arch)
-        paths = build.build_missing(build.all_libraries(targets), lambda line: print(line, file=sys.stderr))
-    except build.BuildError as error:
-        print(f"vcollect build: error: {error}", file=sys.stderr)
-        return 1
+    targets = _targets(args.arch)
+    paths = build.build_missing(build.all_libraries(targets), progress)
     print(f"{len(paths)} libraries for {', '.join(target.arch for target in targets)} are in {cache.root()}")
     return 0
 

@@ -1,6 +1,8 @@
 """Options that several subcommands share."""
 
 import argparse
+import contextlib
+from collections.abc import Callable
 
 import torch
 
@@ -11,6 +13,22 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
     return int(text)
+
+
+def number(expected: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    """The type of an option that takes some floats. `expected` says which."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if accepts(float(text)):
+                return float(text)
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return parse
+
+
+def add_device(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:INDEX (default: cuda if there is a GPU)")
 
 
 def parse_device(name: str | None) -> torch.device:

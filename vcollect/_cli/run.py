@@ -11,7 +11,7 @@ from typing import Any
 
 import vcollect as vc
 from vcollect._cli.errors import UsageError
-from vcollect._cli.options import positive_int
+from vcollect._cli.options import number, positive_int
 from vcollect.virtual._script import run_script
 
 
@@ -40,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
-        type=_seconds,
+        type=number("a positive number of seconds", lambda x: 0 < x < math.inf),
         help="fail if the whole run takes longer, and say where each rank is (default: no limit)",
     )
     parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -78,10 +78,3 @@ def _print_failure(error: BaseException) -> None:
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(launchers):
         frames = frames.tb_next
     traceback.print_exception(type(error), error, frames)
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")

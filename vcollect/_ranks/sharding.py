@@ -58,13 +58,10 @@ class Sharding:
         return self  # Immutable, and a group cannot be copied.
 
 
-UNSPLIT_MESH = (None, None)
-
-
 def mesh_of(sharding: Sharding | None) -> tuple[ProcessGroup | None, ProcessGroup | None]:
     """The vocabulary group and the batch group, each None if it has no other rank."""
     if sharding is None:
-        return UNSPLIT_MESH
+        return None, None
     if not isinstance(sharding, Sharding):
         raise TypeError(f"sharding is {type(sharding).__name__}; expected a vcollect.Sharding or None")
     return groups.optional(sharding.vocab, "vocab"), groups.optional(sharding.batch, "batch")

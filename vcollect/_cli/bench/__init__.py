@@ -15,7 +15,7 @@ from vcollect._cli.bench.measure import Libraries, Rate, measure_ceiling, measur
 from vcollect._cli.bench.rows import ROWS, Row
 from vcollect._cli.bench.sweep import sweep_rows
 from vcollect._cli.errors import UsageError
-from vcollect._cli.options import parse_device, require_device
+from vcollect._cli.options import add_device, parse_device, require_device
 from vcollect._cli.output import print_json, progress
 
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "rows",
         nargs="*",
         metavar="ROW",
-        help="a row (kl_div/probs), an operation (logsumexp) or a pattern ('*bf16') (default: every row)",
+        help="a row (kl_div/probs), an operation (logsumexp) or a pattern ('*backward') (default: every row)",
     )
     parser.add_argument(
         "--sweep",
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in place of the usual rows, sweep widths, leading dimensions and views, and name the slow ones",
     )
     parser.add_argument("--list", action="store_true", help="list the device's rows and time nothing")
-    parser.add_argument("--device", help="cpu, cuda or cuda:INDEX (default: cuda if there is a GPU)")
+    add_device(parser)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 

@@ -18,6 +18,9 @@ LEADING_SIZES = (2, 3, 8, 33, 128, 512)
 VOCABULARIES = (32000, 50257)
 SEQUENCES = 4
 
+BYTES_BESIDE_A_ROW = 2 * (8 + 8)
+"""The least that a cross-entropy moves in its two passes beside the logits: a label, a maximum and a sum."""
+
 
 def sweep_rows(device_type: str) -> tuple[Row, ...]:
     size, dtype = INPUTS[device_type]
@@ -30,7 +33,8 @@ def _widths(elements: int, dtype: torch.dtype) -> Iterator[Row]:
     for width, shape in shapes.items():
         yield Row(f"logsumexp/width-{width}", work.logsumexp(1), shape, dtype, passes=1 + 1 / width)
     for width, shape in shapes.items():
-        yield Row(f"cross_entropy/width-{width}", work.CROSS_ENTROPY, shape, dtype, passes=3, ceiling="copy")
+        passes = 3 + BYTES_BESIDE_A_ROW / (width * dtype.itemsize)
+        yield Row(f"cross_entropy/width-{width}", work.CROSS_ENTROPY, shape, dtype, passes, "copy")
 
 
 def _leading_sizes(elements: int, dtype: torch.dtype) -> Iterator[Row]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import vcollect as vc
 from vcollect._cli.errors import UsageError, report
-from vcollect._cli.options import parse_device, positive_int, require_device
+from vcollect._cli.options import add_device, parse_device, positive_int, require_device
 from vcollect._cli.output import print_json, print_table, shape_text
 from vcollect._cli.ranks import launched_world_size, real_ranks
 from vcollect._cli.verify import cross_entropy, divergences, kl_div, log_softmax, logsumexp, merge_states
@@ -62,7 +62,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         help=f"the number of virtual ranks (default: {DEFAULT_RANKS})",
     )
-    group.add_argument("--device", help="cpu, cuda or cuda:INDEX (default: cuda if there is a GPU)")
+    add_device(group)
     group.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 

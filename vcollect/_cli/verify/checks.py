@@ -194,7 +194,7 @@ def compare(actual: Tensor, expected: Tensor, tolerance: Tensor) -> Tensor:
 
 def gather(mine: Tensor, device: torch.device) -> Tensor:
     """Every rank's tensor, stacked on the CPU."""
-    mine = mine.to(device)
+    mine = mine.to(device)  # not through vcollect's own collectives, which are being checked
     everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, mine)
     return torch.stack(everyone).cpu()

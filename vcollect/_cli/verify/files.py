@@ -13,8 +13,8 @@ from torch import Tensor
 
 from vcollect._cli.errors import UsageError
 from vcollect._cli.output import dtype_text, error_text, shape_text
+from vcollect._ops.arguments import FLOAT_DTYPES
 
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint32, torch.uint16, torch.uint8)
 NPY_MAGIC, ZIP_MAGIC, PICKLE_MAGIC = b"\x93NUMPY", b"PK\x03\x04", b"\x80"
 HOW_TO_SAVE = "save one tensor with torch.save or numpy.save"

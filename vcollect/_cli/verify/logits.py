@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import vcollect as vc
+from vcollect._cli.options import number
 from vcollect._cli.verify.checks import Case, Dims, Split
 from vcollect._cli.verify.files import load_floats, reject_where
 
@@ -48,24 +49,15 @@ def make_inputs() -> Inputs:
 
 
 def add_temperature(parser: argparse.ArgumentParser) -> None:
-    positive = _number("a positive number", lambda x: 0 < x < math.inf)
+    positive = number("a positive number", lambda x: 0 < x < math.inf)
     parser.add_argument("--temperature", metavar="T", type=positive, default=1.0, help="divides the logits")
 
 
 def add_fraction(parser: argparse.ArgumentParser, flag: str, default: float, meaning: str) -> None:
-    fraction = _number("a number from 0 to 1", lambda x: 0 <= x <= 1)
+    fraction = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
     parser.add_argument(
         flag, metavar="X", type=fraction, default=default, help=f"{meaning} (default: {default})"
     )
-
-
-def _number(expected: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not accepts(float(text)):
-            raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
-        return float(text)
-
-    return number
 
 
 def load_logits(path: str) -> Tensor:
