@@ -289,10 +289,13 @@ def test_the_teacher_may_come_from_inference_mode(device):
     )
 
 
-def test_it_runs_inside_a_compiled_function():
-    student, teacher, selector = simple("cpu", True)
+@BOTH
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_it_runs_inside_a_compiled_function(is_kl, reduction):
+    student, teacher, selector = simple("cpu", is_kl)
     losses = [
-        f(student, teacher, selector, chunk_size=4) for f in (run, torch.compile(run, backend="aot_eager"))
+        f(student, teacher, selector, chunk_size=4, reduction=reduction).sum()
+        for f in (run, torch.compile(run, backend="aot_eager"))
     ]
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, student)) for loss in losses])
 

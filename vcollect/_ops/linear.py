@@ -1,6 +1,7 @@
 """Losses fused with the output layer: the public functions and their checks."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
@@ -53,7 +54,7 @@ def linear_cross_entropy(
         reduce_hidden_grad: Whether to sum the gradient of `hidden` across `sharding.vocab`. Pass False if
             `hidden` has already been through `replicate`, or the like.
     """
-    return _run(
+    return _untraced(
         "linear_cross_entropy",
         lambda: cross_entropy_loss(ignore_index, label_smoothing),
         {"": (hidden, weight, bias)},
@@ -88,7 +89,7 @@ def linear_kl_div(
     **The teacher gets no gradient**, even if it requires one. Its H and dtype may differ from the student's.
     The other arguments are those of `linear_cross_entropy` and `kl_div_with_logits`.
     """
-    return _run(
+    return _untraced(
         "linear_kl_div",
         lambda: kl_loss(temperature, reverse),
         {"": (hidden, weight, bias), "teacher_": (teacher_hidden, teacher_weight, teacher_bias)},
@@ -99,6 +100,12 @@ def linear_kl_div(
         denominator,
         sharding,
     )
+
+
+def _untraced(*args: Any) -> torch.Tensor:
+    """`_run`, at one break of a compiled graph. Traced, it breaks at many places, and crashes torch 2.11."""
+    # Not as a decorator, which would import the compiler along with vcollect.
+    return (torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run)(*args)
 
 
 def _run(

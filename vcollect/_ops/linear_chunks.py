@@ -140,7 +140,7 @@ def _rounded(total: torch.Tensor, scale: torch.Tensor, like: torch.Tensor) -> to
 
 def _savable(x: torch.Tensor | None) -> torch.Tensor | None:
     """A teacher often runs under inference mode, whose tensors autograd does not keep."""
-    return x.clone() if x is not None and not torch.compiler.is_compiling() and x.is_inference() else x
+    return x.clone() if x is not None and x.is_inference() else x
 
 
 def _add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, first: bool) -> None:
