@@ -12,7 +12,7 @@ import torch
 from vcollect import _backend as backend
 from vcollect._cli.bench import timing
 from vcollect._cli.errors import UsageError
-from vcollect._cli.options import add_device, parse_device, positive_int, require_device
+from vcollect._cli.options import add_device, parse_device, positive_int, use_device
 from vcollect._cli.output import print_table
 from vcollect._ops.class_loss import Call, Loss
 from vcollect._ranks.columns import columns_of
@@ -47,11 +47,9 @@ def main() -> None:
     add_device(parser)
     args = parser.parse_args()
     try:
-        require_device(device := parse_device(args.device))
+        use_device(device := parse_device(args.device))
     except UsageError as error:
         parser.error(str(error))
-    if device.index is not None:
-        torch.cuda.set_device(device)
     name = backend.backend_name(device, torch.bfloat16)
     print(f"{args.tokens} tokens, {args.classes} classes in bfloat16, on the {name} backend")
     lines = [measure(2**power, args.tokens, args.classes, device) for power in range(1, 11)]

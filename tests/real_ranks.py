@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent
@@ -56,6 +57,17 @@ def torchrun(
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *rendezvous]
     return run_launcher([*launcher, *args], timeout=timeout, env=env)
+
+
+def without_torchrun(commands: Sequence[Sequence[object]]) -> list[subprocess.CompletedProcess[str]]:
+    """Run each command as one rank. torchrun would hide their exit codes, and end them when one fails."""
+    group = {"WORLD_SIZE": str(len(commands)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+    def start(rank: int) -> subprocess.CompletedProcess[str]:
+        return run_launcher(commands[rank], env={**group, "RANK": str(rank), "LOCAL_RANK": str(rank)})
+
+    with ThreadPoolExecutor(len(commands)) as pool:
+        return list(pool.map(start, range(len(commands))))
 
 
 def _kill_tree(pid: int) -> None:

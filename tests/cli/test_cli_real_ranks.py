@@ -1,11 +1,10 @@
 import json
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from real_ranks import free_port, run_launcher, torchrun
+from real_ranks import torchrun, without_torchrun
 
 from vcollect._cli import ranks
 from vcollect._cli.errors import UsageError
@@ -30,15 +29,8 @@ def test_verify_passes_under_torchrun_and_one_rank_prints(device):
 
 
 def verify_on_two_ranks(program, files):
-    """Start the ranks without torchrun, which hides their exit codes."""
-    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-
-    def start(rank):
-        argv = [sys.executable, *program, "verify", "logsumexp", files[rank], "--dim", 0, "--device", "cpu"]
-        return run_launcher(argv, env={**group, "RANK": str(rank), "LOCAL_RANK": str(rank)})
-
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(start, range(2)))
+    command = [sys.executable, *program, "verify", "logsumexp"]
+    return without_torchrun([[*command, file, "--dim", 0, "--device", "cpu"] for file in files])
 
 
 @pytest.fixture

@@ -127,3 +127,16 @@ def test_kl_div_past_2_to_the_31(device, zeros):
     slope = -target[[0, -2, -1]].double()
     assert_value(value, F.kl_div(log_probs[-1].double(), target[-1].double(), reduction="sum"))
     assert_gradient(gradient[[0, -2, -1]], slope, slope)
+
+
+def test_offsets_past_2_to_the_31(device, native_only):
+    # Only the GPU gets real memory for every row. On the CPU, most rows are never touched.
+    whole = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device=device)
+    x = (whole if device == "cuda" else whole[:: ROWS - 1]).zero_()
+    x[-1, -1] = 12
+    value = vc.logsumexp(x.requires_grad_(), 1, dtype=torch.float32)
+    assert value[-1].item() == pytest.approx(12.65934264, rel=1e-6)
+    assert value[:-1].unique().tolist() == pytest.approx([11.93121466], rel=1e-6)
+    (gradient,) = torch.autograd.grad(value.sum(), x)
+    expected = x[[0, -1]].detach().double().softmax(1)
+    assert_gradient(gradient[[0, -1]], expected, expected)

@@ -2,10 +2,9 @@
 
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from real_ranks import free_port, run_launcher, torchrun
+from real_ranks import torchrun, without_torchrun
 
 # The group's timeout is far longer than the launcher's, so ranks that only wait for it fail the test.
 PROGRAM = """
@@ -44,13 +43,7 @@ def test_torchrun_names_the_rank_and_the_signal(program):
 
 @pytest.mark.parametrize("collective", ["gather", "sum"])
 def test_the_survivors_raise_with_no_launcher_to_end_them(program, collective):
-    group = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-
-    def start(rank):
-        return run_launcher([sys.executable, program, collective], env={**group, "RANK": str(rank)})
-
-    with ThreadPoolExecutor(3) as pool:
-        first, killed, last = pool.map(start, range(3))
+    first, killed, last = without_torchrun([[sys.executable, program, collective]] * 3)
     assert killed.returncode == -signal.SIGKILL
     for survivor in (first, last):
         assert survivor.returncode != 0

@@ -216,17 +216,3 @@ def test_every_16_bit_number_is_read_and_rounded_as_in_torch(device, native_only
     torch.testing.assert_close(
         vc.all_logsumexp(x, None, dtype=dtype), x.to(dtype), rtol=0, atol=0, equal_nan=True
     )
-
-
-def test_offsets_past_2_to_the_31(device, native_only):
-    # Only the GPU gets real memory for every row. On the CPU, most rows are never touched.
-    rows, width = 14136, 151936
-    whole = torch.empty(rows, width, dtype=torch.bfloat16, device=device)
-    x = (whole if device == "cuda" else whole[:: rows - 1]).zero_()
-    x[-1, -1] = 12
-    value = vc.logsumexp(x.requires_grad_(), 1, dtype=torch.float32)
-    assert value[-1].item() == pytest.approx(12.65934264, rel=1e-6)
-    assert value[:-1].unique().tolist() == pytest.approx([11.93121466], rel=1e-6)
-    (gradient,) = torch.autograd.grad(value.sum(), x)
-    expected = x[[0, -1]].detach().double().softmax(1)
-    assert_gradient(gradient[[0, -1]], expected, expected)

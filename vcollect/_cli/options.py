@@ -44,6 +44,13 @@ def parse_device(name: str | None) -> torch.device:
     raise UsageError(f"--device is {name!r}, expected cpu, cuda or cuda:INDEX")
 
 
+def use_device(device: torch.device) -> None:
+    """Make the device current, so that timing events are recorded on it."""
+    require_device(device)
+    if device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def require_device(device: torch.device) -> None:
     """Raise unless this machine has the device."""
     if device.type != "cuda":

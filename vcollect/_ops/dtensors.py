@@ -71,8 +71,7 @@ class Split:
         rows: tuple[str, Any] = ("", None),
         batch_dims: int | None = None,
     ) -> None:
-        outer = mesh_of(sharding)[1] if isinstance(sharding, Sharding) else None
-        with _agreed(*inputs.values(), outer=outer):
+        with _agreed(*inputs.values(), sharding=sharding):
             _check_alike(inputs)
             name, self._first = next(iter(inputs.items()))
             self._dims = _split_dims(name, self._first)
@@ -138,12 +137,13 @@ class Split:
 
 
 @contextlib.contextmanager
-def _agreed(*inputs: Any, outer: ProcessGroup | None = None) -> Iterator[None]:
-    """With checks on, an error inside is raised on every rank of the inputs' mesh, and of `outer`."""
+def _agreed(*inputs: Any, sharding: Sharding | None = None) -> Iterator[None]:
+    """With checks on, an error inside is raised on every rank of the inputs' mesh, and of any `batch`."""
     mesh = next(x for x in inputs if is_dtensor(x)).device_mesh
     if not checks.active() or mesh.get_coordinate() is None:
         yield
         return
+    outer = mesh_of(sharding)[1] if isinstance(sharding, Sharding) else None
     groups = [group for group in (*mesh.get_all_groups(), outer) if group is not None and group.size() > 1]
     try:
         yield

@@ -15,7 +15,7 @@ from vcollect._cli.bench.measure import Libraries, Rate, measure_ceiling, measur
 from vcollect._cli.bench.rows import ROWS, Row
 from vcollect._cli.bench.sweep import sweep_rows
 from vcollect._cli.errors import UsageError
-from vcollect._cli.options import add_device, parse_device, require_device
+from vcollect._cli.options import add_device, parse_device, use_device
 from vcollect._cli.output import print_json, progress
 
 
@@ -57,9 +57,7 @@ def run(args: argparse.Namespace, libraries: Libraries | None = None) -> int:
     if args.list:
         report.print_rows(rows, as_json=args.json)
         return 0
-    require_device(device)
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
+    use_device(device)
 
     ceilings: dict[str, Rate] = {}
     results = []
