@@ -17,6 +17,10 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+# Loading a model imports this, and its default arguments then keep the group alive past its destruction.
+# Gloo's threads would outlive the program, and now and then abort a rank as it exits.
+import torch.distributed.nn
 import torch.nn.functional as F
 import transformers
 from tqdm import tqdm
