@@ -86,7 +86,11 @@ def test_minus_infinity_is_refused_only_where_the_divergence_is_infinite():
         ("jsd_with_logits s.pt bad.pt", TEACHER[0], "s.pt is 2x3x37 and bad.pt is 3x37"),
         ("jsd_with_logits s.pt t.pt --beta 1.5", None, "--beta: expected a number from 0 to 1"),
         ("token_stats s.pt y.pt --temperature 0", None, "--temperature: expected a positive number"),
-        ("token_stats s.pt y.pt --temperature hot", None, "expected a positive number, got 'hot'"),
+        (
+            "token_stats s.pt y.pt --temperature hot",
+            None,
+            "--temperature: expected a positive number, got 'hot'",
+        ),
         (f"token_stats s.pt y.pt --ignore-index {2**63}", None, "expected a 64-bit integer"),
     ],
 )

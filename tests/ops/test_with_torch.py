@@ -131,6 +131,13 @@ def test_the_number_of_threads_changes_no_bit(native_only):
         torch.set_num_threads(threads)
 
 
+def test_repeats_with_no_gradient_give_the_bits_of_a_recorded_call(device, native_only, operation):
+    x = Draw(0, device).normal(5, 70001)
+    expected = with_gradient(operation, x)[0]
+    for _ in range(20):
+        assert_same_bits(operation(x), expected)
+
+
 def test_100_repeats_give_the_same_bits_while_another_call_runs(device, native_only, operation):
     """Two threads share each call's plan. On a GPU, each has its own stream."""
     inputs = Draw(0, device).normal(2, 3, 33001)
@@ -147,8 +154,7 @@ def test_100_repeats_give_the_same_bits_while_another_call_runs(device, native_o
     with ThreadPoolExecutor(2) as pool:
         repeats = list(pool.map(repeat, inputs))
     torch.get_device_module(device).synchronize()
-    for results, (value, gradient) in zip(repeats, expected, strict=True):
-        assert all(torch.equal(again[0], value) and torch.equal(again[1], gradient) for again in results)
+    assert_same_bits(repeats, [[once] * 100 for once in expected])
 
 
 @pytest.mark.gpu
