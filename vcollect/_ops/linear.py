@@ -11,6 +11,7 @@ from vcollect._ranks import checks
 from vcollect._ranks.sharding import Sharding, mesh_of
 
 from . import arguments, class_arguments, linear_chunks
+from .autograd import is_recorded
 from .class_arguments import Checked, Denominator
 from .class_loss import Loss
 from .cross_entropy import cross_entropy_loss
@@ -19,7 +20,8 @@ from .linear_chunks import Layer
 
 _CHUNK_BYTES = {"cpu": 128 << 20}
 _GPU_CHUNK_BYTES = 1088 << 20  # of logits and hidden states
-_MOST_ROWS = 8192  # each chunk costs a pass over the weight's fp32 gradient, which at this size hardly shows
+# Each chunk costs a pass over the weight's fp32 gradient. At half of _ENOUGH_ROWS, that adds 4% to a KL.
+_ENOUGH_ROWS, _MOST_ROWS = 4096, 8192
 _USUAL_VOCAB_SIZE = 131072
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
@@ -49,8 +51,8 @@ def linear_cross_entropy(
         target: [...], global class ids.
         bias: [classes].
         chunk_size: How many rows have their logits at once, the same on every rank of `sharding.vocab`. By
-            default, those that take about 1 GiB on a GPU. A split vocabulary with no `vocab_size` is taken
-            to have 131072 classes.
+            default, those that take about 1 GiB on a GPU, and if `weight` is whole and trained, up to its
+            size more. A split vocabulary with no `vocab_size` is taken to have 131072 classes.
         reduce_hidden_grad: Whether to sum the gradient of `hidden` across `sharding.vocab`. Pass False if
             `hidden` has already been through `replicate`, or the like.
     """
@@ -206,5 +208,9 @@ def _chunk_size(
     # Ranks that split the vocabulary have to make the same chunks, so their own widths must play no part.
     width = len(weight) if vocab is None else -(-(vocab_size or _USUAL_VOCAB_SIZE) // vocab.size())
     row_bytes = sum((width + layer.weight.shape[1]) * layer.dtype.itemsize for layer in layers)
-    rows = min(_MOST_ROWS, _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES) // row_bytes)
+    budget = _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES)
+    rows = min(_MOST_ROWS, budget // row_bytes)
+    if weight.is_cuda and vocab is None and is_recorded(weight):
+        # The weight's gradient is made after the last chunk has gone, so the chunks can have its memory too.
+        rows = max(rows, min(_ENOUGH_ROWS, (budget + weight.nbytes) // row_bytes))
     return rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
