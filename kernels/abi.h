@@ -40,8 +40,9 @@ typedef struct {
   int64_t device;  // CUDA device index, or the number of CPU threads
   float* scratch;
   int64_t scratch_size;
-  float* state;  // out, may be null: [rows, fields]
-  void* value;   // out, may be null: [values, rows]
+  float* state;          // out, may be null: [rows, state_fields]
+  int64_t state_fields;  // all, those of a brief state, or 0 with no state
+  void* value;           // out, may be null: [values, rows]
   int64_t value_type;
   void* tensors[VC_MAX_TENSORS];          // inputs, then outputs; a null output is not wanted
   const void* row_data[VC_MAX_ROW_DATA];  // contiguous, one entry per row; the pass gives the meaning

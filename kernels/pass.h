@@ -25,6 +25,9 @@
 //     using Outputs = Types<...>;
 //     void apply(const Row&, const Real (&x)[inputs][N], Real (&y)[outputs][N]) const;
 //
+// A State may name `kBriefFields`: its first fields, which are enough for the gradient of a row that is not
+// split across ranks. A call can ask for just those.
+//
 // A pass over classes derives its Row from ClassRow, and gains what that describes.
 #pragma once
 
@@ -107,6 +110,8 @@ struct Types {
     return sizes[index];
   }
 
+  static constexpr bool kAnyUniform = (std::is_same_v<Ts, uniform> || ...);
+
   static constexpr bool is_uniform(int index) {
     int at = 0;
     return ((at++ == index && std::is_same_v<Ts, uniform>) || ...);
@@ -127,6 +132,11 @@ struct Types {
   }
 };
 
+template <class... As, class... Bs>
+Types<As..., Bs...> join(Types<As...>, Types<Bs...>);
+template <class A, class B>
+using Joined = decltype(join(A{}, B{}));
+
 VC_INLINE constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 VC_INLINE constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 VC_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -139,7 +149,7 @@ VC_INLINE void locate(const vc_layout& layout, int64_t line, int64_t (&offset)[N
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-  for (; dim + 1 < layout.ndim; ++dim) {
+  for (; dim + 1 < int(layout.ndim); ++dim) {
     const int64_t rest = line / layout.size[dim], index = line - rest * layout.size[dim];
     VC_EACH(t, N) offset[t] += index * layout.strides[t].line[dim];
     line = rest;
@@ -156,11 +166,12 @@ VC_INLINE int64_t row_of(const vc_layout& layout, int64_t flat) {
 struct Sink {
   float* state;
   void* value;
-  int64_t value_type, rows;
+  int fields, value_type;
+  int64_t rows;
 };
 
 VC_INLINE Sink sink_of(const vc_layout& layout, const vc_call& call) {
-  return {call.state, call.value, call.value_type, layout.rows};
+  return {call.state, call.value, int(call.state_fields), int(call.value_type), layout.rows};
 }
 
 // Where a traversal that cuts each line into `splits` leaves its states: split s of line l and column c at
@@ -172,7 +183,7 @@ struct Parts {
   Parts(const vc_layout& layout, const vc_call& call, int64_t splits, int fields) {
     const int64_t states = splits * layout.lines * layout.columns;
     count = states / layout.rows;
-    sink = count == 1 ? sink_of(layout, call) : Sink{call.scratch, nullptr, VC_F32, states};
+    sink = count == 1 ? sink_of(layout, call) : Sink{call.scratch, nullptr, fields, VC_F32, states};
     if (count > 1 && call.scratch_size < states * fields) missing_scratch = states * fields;
   }
 };

@@ -52,6 +52,21 @@ VC_DEVICE bool is_skipped(const Row& row) {
 template <class State>
 constexpr int kFields = sizeof(State) / sizeof(Real);
 
+template <class State, class = void>
+constexpr int kBriefFields = kFields<State>;
+template <class State>
+constexpr int kBriefFields<State, std::void_t<decltype(State::kBriefFields)>> = State::kBriefFields;
+
+// Calls visit(the number of fields that the sink takes, as a constant), if it takes states.
+template <class State, class Visit>
+VC_DEVICE void with_fields(const Sink& sink, Visit visit) {
+  if (!sink.state) return;
+  if constexpr (kBriefFields<State> < kFields<State>) {
+    if (sink.fields == kBriefFields<State>) return visit(std::integral_constant<int, kBriefFields<State>>{});
+  }
+  visit(std::integral_constant<int, kFields<State>>{});
+}
+
 template <class State>
 VC_DEVICE Real& field(State& state, int index) {
   return reinterpret_cast<Real*>(&state)[index];

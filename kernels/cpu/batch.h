@@ -104,9 +104,10 @@ VC_INLINE void apply_batch(const Pass& pass, const Row& row, const vc_call& call
 // Writes the states and the values of the rows in the first `rows.count` lanes.
 template <class Pass>
 VC_INLINE void emit(const Pass& pass, const Sink& sink, RowIndex rows, typename Pass::State& state) {
-  constexpr int F = kFields<typename Pass::State>;
-  if (sink.state)
+  with_fields<typename Pass::State>(sink, [&](auto fields) VC_LAMBDA {
+    constexpr int F = decltype(fields)::value;
     VC_EACH(f, F) scatter(sink.state + rows.first * F + f, F, rows.count, field(state, f));
+  });
   if (!sink.value) return;
   Real value[Pass::kValues];
   pass.finish(state, value);

@@ -31,7 +31,7 @@ int64_t reduce(const Pass& pass, const vc_layout& layout, const vc_call& call) {
   const auto in_parts = [&](int64_t splits, auto traverse) {
     const Parts parts(layout, call, splits, kFields<typename Pass::State>);
     if (parts.missing_scratch) return parts.missing_scratch;
-    prefer_huge_pages(call.state, layout.rows * kFields<typename Pass::State> * sizeof(float));
+    prefer_huge_pages(call.state, layout.rows * call.state_fields * sizeof(float));
     prefer_huge_pages(call.value, layout.rows * Pass::kValues * (call.value_type == VC_F32 ? 4 : 2));
     traverse(pass, layout, call, parts.sink);
     if (parts.count > 1) merge_parts(pass, call, call.scratch, parts.count, sink_of(layout, call));

@@ -128,6 +128,8 @@ VC_INLINE Real fast_log2(Real x) {
 
 VC_INLINE Real normal_log2(Real x) { return fast_log2(x); }
 
+VC_INLINE Real log_minus(Real x, Real y) { return log(x) - y; }
+
 VC_INLINE int64_t first_row(RowIndex index) { return index.first; }
 
 VC_INLINE Real fetch(const float* data, RowIndex index, int stride) {

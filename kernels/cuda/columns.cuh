@@ -2,68 +2,96 @@
 // reads adjacent memory and no thread needs another's state.
 #pragma once
 
-#include "cuda/memory.cuh"
-#include "cuda/plan.cuh"
+#include "cuda/steps.cuh"
 
 namespace vc {
 
 // One thread's share of a line, in N tensors. Of `splits` threads on the same columns, thread s takes the
 // positions s, s + splits, ...: interleaved, so that a warp stays together when there are few columns.
-template <int N, int P>
+// If P does not divide the columns, the last pack overlaps the one before, and both give the same results.
+template <int N, int P, int U, Access A>
 struct ColumnWalk {
-  static constexpr int U = kColumnBatch<P>;
   const vc_layout& layout;
   int64_t splits, line = 0, split = 0, column;
 
   VC_DEVICE ColumnWalk(const vc_layout& layout, int64_t splits) : layout(layout), splits(splits) {
     const int64_t thread = int64_t{blockIdx.x} * kColumnBlock + threadIdx.x,
-                  packs = uint64_t(layout.columns) / P;
+                  packs = uint64_t(layout.columns + P - 1) / P;
     column = thread * P;
-    if (thread < packs) return;
-    const int64_t task = thread / packs;
-    line = splits == 1 ? task : task / splits, split = task - line * splits, column -= task * layout.columns;
+    if (thread >= packs) {
+      const int64_t task = thread / packs;
+      line = splits == 1 ? task : task / splits, split = task - line * splits, column -= task * packs * P;
+    }
+    if (A == kLoose) column = least(column, layout.columns - P);
   }
 
   VC_DEVICE bool exists() const { return line < layout.lines; }
   VC_DEVICE int64_t flat() const { return line * layout.columns + column; }
 
-  template <class Visit>
-  VC_DEVICE void each_batch(Visit visit) const {
-    Batch<N, P, U> batch;
+  // Calls visit(batch) for each batch, and end_run(whether it is the last) after each run of kMaxSteps.
+  // The packed batches of a single tensor are always full: the last is of a smaller type, since padding costs
+  // as much as data.
+  template <int MostRuns, class Visit, class EndRun>
+  VC_DEVICE void each_batch(Visit visit, EndRun end_run) const {
+    Batch<N, P, U, A> batch{{}, {}, U};
     locate(layout, line, batch.offset);
     VC_EACH(t, N) {
       batch.offset[t] += column * layout.strides[t].column + split * layout.strides[t].step;
       batch.stride[t] = splits * layout.strides[t].step;
     }
-    batch.packs = splits == 1 ? layout.length : ceil_div(layout.length - split, splits);
+    int left = splits == 1 ? layout.length : ceil_div(layout.length - split, splits);
+    constexpr bool kFull = P > 1 && N == 1, kInRuns = MostRuns > 1;
 #pragma unroll 1
-    for (; batch.packs > 0; batch.packs -= U) {
+    do {
+#pragma unroll 1
+      for (const int end = max(kInRuns ? left - U * kMaxSteps : 0, kFull ? U - 1 : 0); left > end;
+           left -= U) {
+        if (!kFull) batch.packs = left;
+        visit(batch);
+        VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
+      }
+      if (kFull && left < U) visit_last<kFull ? U - 1 : 0>(batch, left, visit), left = 0;
+      if constexpr (kInRuns) end_run(left <= 0);
+    } while (kInRuns && left > 0);
+  }
+
+ private:
+  template <int Packs, class Visit>
+  static VC_DEVICE void visit_last(const Batch<N, P, U, A>& at, int packs, Visit& visit) {
+    if constexpr (Packs > 0) {
+      if (packs != Packs) return visit_last<Packs - 1>(at, packs, visit);
+      Batch<N, P, Packs, A> batch{{}, {}, Packs};
+      VC_EACH(t, N) batch.offset[t] = at.offset[t], batch.stride[t] = at.stride[t];
       visit(batch);
-      VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
     }
   }
 };
 
-template <class Pass, int P>
-__global__ void __launch_bounds__(kColumnBlock, P == 1 && Pass::Inputs::kCount > 1 ? 6 : 8)
+template <class Pass, int P, int U, Access A>
+__global__ void __launch_bounds__(kColumnBlock, (ColumnReduction<typename Pass::Inputs, P, U, A>::kBlocks))
     reduce_columns(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                    const int64_t splits, const Sink sink) {
   using Inputs = typename Pass::Inputs;
-  constexpr int N = Inputs::kCount, U = kColumnBatch<P>;
-  const ColumnWalk<N, P> walk(layout, splits);
+  using State = typename Pass::State;
+  constexpr int N = Inputs::kCount;
+  const ColumnWalk<N, P, U, A> walk(layout, splits);
   if (!walk.exists()) return;
-  typename Pass::State state[P];
+  State state[P];
   VC_EACH(i, P) state[i] = pass.identity();
   const RowIndex first = row_of(layout, walk.flat());
-  walk.each_batch([&](auto batch) {
+  const auto absorb = [&](auto batch) {
+    constexpr int kPacks = decltype(batch)::kPacks;
     auto loaded = batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); });
     VC_EACH(i, P) {
-      float x[N][U];
+      float x[N][kPacks];
       loaded.decode(i, P, x);
-      pass.absorb(state[i], pass.row(first + i), x, min(batch.packs, U));
+      pass.absorb(state[i], pass.row(first + i), x, min(batch.packs, kPacks));
     }
-  });
-  emit(pass, sink, walk.split * layout.lines * layout.columns + walk.flat(), state);
+  };
+  constexpr int kRuns = ColumnReduction<Inputs, P, U, A>::kRuns;
+  const Runs<Pass, P, kColumnBlock> runs(pass, kRuns > 1 && layout.length > splits * U * kMaxSteps);
+  walk.template each_batch<kRuns>(absorb, [&](bool is_last) { runs.end(state, is_last); });
+  emit<A>(pass, sink, walk.split * layout.lines * layout.columns + walk.flat(), state);
 }
 
 template <class Pass, int P>
@@ -72,13 +100,14 @@ __global__ void __launch_bounds__(kColumnBlock)
                 const int64_t splits) {
   using Inputs = typename Pass::Inputs;
   using Outputs = typename Pass::Outputs;
-  constexpr int N = Inputs::kCount, M = Outputs::kCount, U = kColumnBatch<P>;
-  const ColumnWalk<N + M, P> walk(layout, splits);
+  constexpr int N = Inputs::kCount, M = Outputs::kCount;
+  const ColumnWalk<N + M, P, kColumnBatch<P>, kAligned> walk(layout, splits);
   if (!walk.exists()) return;
   typename Pass::Row row[P];
   const RowIndex first = row_of(layout, walk.flat());
   VC_EACH(i, P) row[i] = pass.row(first + i);
-  walk.each_batch([&](auto batch) {
+  const auto apply = [&](auto batch) {
+    constexpr int U = decltype(batch)::kPacks;
     auto loaded = batch.template load<Inputs>(tensors, no_padding);
     float y[M][U * P];
     VC_EACH(i, P) {
@@ -89,7 +118,8 @@ __global__ void __launch_bounds__(kColumnBlock)
         VC_EACH(u, U) y[t][u * P + i] = down[t][u];
     }
     batch.template store<Outputs>(tensors, 0, y);
-  });
+  };
+  walk.template each_batch<1>(apply, [](bool) {});
 }
 
 }  // namespace vc

@@ -1,7 +1,7 @@
 // Merges stored states: the splits of a long row, or the shards of several ranks.
 #pragma once
 
-#include "cuda/memory.cuh"
+#include "cuda/steps.cuh"
 #include "cuda/team.cuh"
 
 namespace vc {
@@ -12,7 +12,8 @@ struct Merge {
   int log2_team;
   Sink sink;
 
-  unsigned blocks() const { return blocks_for(sink.rows << log2_team); }
+  int64_t threads() const { return sink.rows << log2_team; }
+  unsigned blocks() const { return blocks_for(threads()); }
 };
 
 // A team takes one row.

@@ -29,11 +29,19 @@ VC_DEVICE Real exp2(Real x) {
 // Within 2^-22, or 2 ulp if that is more.
 VC_DEVICE Real fast_log2(Real x) { return __log2f(x); }
 
-// The same, and cheaper, for x of at least 2^-126.
+// The same, and cheaper, but a positive x under 2^-126 counts as 0.
 VC_DEVICE Real normal_log2(Real x) {
   Real y;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// log(x) - y, within 3e-7 plus 2 ulp of the result. The exponent is taken apart, which leaves normal_log2 a
+// number near 1 and cancels against y before any rounding. That is a third of the instructions of logf.
+VC_DEVICE Real log_minus(Real x, Real y) {
+  const int power = __float_as_int(fminf(fmaxf(x, 0x1p-100f), 0x1p100f)) & 0x7f800000;
+  const Real mantissa = x * __int_as_float(0x7f000000 - power), exponent = power - 0x3f800000;
+  return fmaf(normal_log2(mantissa), kLn2, fmaf(exponent, 0x1p-23f * kLn2, -y));
 }
 
 // Within 2 ulp, for 2^-126 < |b| < 2^126.

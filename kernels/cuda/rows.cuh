@@ -5,9 +5,10 @@
 
 namespace vc {
 
-// One team's share of a line, in N tensors that are read in packs of P.
-template <class Inputs, int N, int P>
+// One team's share of a line, in packs of P. `All` has the types of the inputs and then of any outputs.
+template <class Inputs, class All, int P, Access A>
 struct RowWalk {
+  static constexpr int N = All::kCount;
   const vc_layout& layout;
   const RowPlan& plan;
   const Team& team;
@@ -26,21 +27,28 @@ struct RowWalk {
     Batch<N, 1, 1> batch{{}, {}, 1};
     locate(layout, line, batch.offset);
     VC_EACH(t, N) batch.offset[t] += column * layout.strides[t].step;
-    float x[Inputs::kCount][1];
-    batch.template load<Inputs>(tensors, no_padding).decode(0, 1, x);
-    return x[0][0];
+    return batch.template first_element<Inputs>(tensors);
   }
 
-  // Calls visit(batch) for each of this thread's batches. Packs start at the line's first 16-byte boundary.
+  // The line's address, in elements, in the tensor that the packs are aligned to. That is the narrowest
+  // input, or beside loose inputs an output: those are all in step.
+  VC_DEVICE int64_t lead(const Tensors& tensors, const int64_t (&start)[N]) const {
+    const auto address = [&](int t) {
+      return reinterpret_cast<uintptr_t>(tensors.data[t]) / All::bytes(t) + start[t];
+    };
+    if (A == kLoose && N > Inputs::kCount) return tensors.data[N - 1] ? address(N - 1) : address(N - 2);
+    return address(Inputs::narrowest());
+  }
+
+  // Calls visit(batch) for each of this thread's batches. Packs start at the lead's first 16-byte boundary.
   // The few elements before it and after the last pack go to the first split, one at a time. They come
   // first, which frees their registers for the main loop.
-  template <class Visit>
-  VC_DEVICE void each_batch(const Tensors& tensors, Visit visit) const {
-    constexpr int U = kRowBatch<Inputs, P>, kLead = Inputs::narrowest(), kBytes = Inputs::bytes(kLead);
+  // Unless `RunBatches` is 0, end_run(whether it is the last) follows each run of that many.
+  template <int U, int RunBatches, class Visit, class EndRun>
+  VC_DEVICE void each_batch(const Tensors& tensors, Visit visit, EndRun end_run) const {
     int64_t start[N];
     locate(layout, line, start);
-    const int64_t lead = reinterpret_cast<uintptr_t>(tensors.data[kLead]) / kBytes + start[kLead];
-    const int head = least(-lead & (P - 1), layout.length);
+    const int head = least(-lead(tensors, start) & (P - 1), layout.length);
     const int64_t all_packs = uint64_t(layout.length - head) / P, first = split * plan.packs_per_split;
     const int packs = least(all_packs - first, plan.packs_per_split);
 
@@ -55,42 +63,43 @@ struct RowWalk {
       }
     }
 
-    Batch<N, P, U> batch;
+    Batch<N, P, U, A> batch;
     batch.column = head + (first + team.member) * P, batch.column_stride = team.size * P;
     VC_EACH(t, N)
       batch.offset[t] = start[t] + batch.column * step(t), batch.stride[t] = team.size * P * step(t);
+    int left = packs - team.member;
 #pragma unroll 1
-    for (int left = packs - team.member; left > 0; left -= U * team.size) {
-      batch.packs = (left + team.size - 1) >> team.log2_size;
-      visit(batch);
-      batch.column += U * batch.column_stride;
-      VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
-    }
+    do {
+#pragma unroll 1
+      for (const int end = RunBatches ? max(0, left - RunBatches * U * team.size) : 0; left > end;
+           left -= U * team.size) {
+        batch.packs = (left + team.size - 1) >> team.log2_size;
+        visit(batch);
+        batch.column += U * batch.column_stride;
+        VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
+      }
+      if constexpr (RunBatches > 0) end_run(left <= 0);
+    } while (RunBatches && left > 0);
   }
 };
 
 // With `Merges`, it does `merge` too.
-template <class Pass, int P, bool Merges>
-__global__ void __launch_bounds__(kBlock, kReduceBlocks<typename Pass::Inputs>)
+template <class Pass, int P, Access A, bool Merges, class Shape = RowReduction<typename Pass::Inputs, P, A>>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     reduce_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
                 const RowPlan plan, const Sink sink, const Merge merge, const int counter) {
   using Inputs = typename Pass::Inputs;
   const Team team(plan.log2_team, blockIdx.x);
-  const RowWalk<Inputs, Inputs::kCount, P> walk(layout, plan, team);
+  const RowWalk<Inputs, Inputs, P, A> walk(layout, plan, team);
   typename Pass::State state[1] = {pass.identity()};
   const auto row = pass.row(walk.exists() ? row_of(layout, walk.line) : 0);
   if (walk.exists() && !is_skipped(row)) {
-    walk.each_batch(tensors, [&](auto batch) {
-      constexpr int kPack = decltype(batch)::kPack, kPacks = decltype(batch)::kPacks;
-      constexpr int kSlice = least(kPacks, kReduceSlice<Inputs> / kPack);
-      auto loaded = batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); });
-      VC_EACH(slice, kPacks / kSlice) {
-        if (!batch.has(slice * kSlice)) break;
-        float x[Inputs::kCount][kSlice * kPack];
-        loaded.decode(slice * kSlice * kPack, 1, x);
-        pass.absorb(state[0], row, x, min(batch.packs - slice * kSlice, kSlice) * kPack);
-      }
-    });
+    constexpr int kRun = Shape::kRuns == 1 ? 0 : Shape::kRunBatches;
+    const Runs<Pass, 1, Shape::kThreads> runs(
+        pass, kRun && plan.packs_per_split > kRun * Shape::kBatch << plan.log2_team);
+    walk.template each_batch<Shape::kBatch, kRun>(
+        tensors, [&](auto batch) { absorb_batch(pass, state[0], row, tensors, batch); },
+        [&](bool is_last) { runs.end(state, is_last); });
   }
   team.merge(pass, state[0]);
   if (walk.exists() && team.member == 0) {
@@ -103,37 +112,17 @@ __global__ void __launch_bounds__(kBlock, kReduceBlocks<typename Pass::Inputs>)
   if constexpr (Merges) merge_if_last(pass, merge, counter);
 }
 
-template <class Pass, int P>
-__global__ void __launch_bounds__(kBlock, kMapBlocks<typename Pass::Inputs>)
+template <class Pass, int P, Access A>
+__global__ void __launch_bounds__(kBlock, (RowMap<typename Pass::Inputs, P>::kBlocks))
     map_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
              const RowPlan plan) {
   using Inputs = typename Pass::Inputs;
-  using Outputs = typename Pass::Outputs;
   const Team team(plan.log2_team, blockIdx.x);
-  const RowWalk<Inputs, Inputs::kCount + Outputs::kCount, P> walk(layout, plan, team);
+  const RowWalk<Inputs, Joined<Inputs, typename Pass::Outputs>, P, A> walk(layout, plan, team);
   if (!walk.exists()) return;
   const auto row = pass.row(row_of(layout, walk.line));
-  walk.each_batch(tensors, [&](auto batch) {
-    constexpr int kPack = decltype(batch)::kPack, kPacks = decltype(batch)::kPacks;
-    constexpr int kSlice = least(kPacks, kMapSlice / kPack);
-    if (is_skipped(row)) {
-      const float zeros[Outputs::kCount][kPacks * kPack] = {};
-      return batch.template store<Outputs>(tensors, 0, zeros);
-    }
-    // This gains a map 2% of the bandwidth. It costs a reduction 10%.
-    if (kPack > 1 && batch.packs >= 2 * kPacks) batch.template prefetch_next<Inputs>(tensors);
-    auto loaded = batch.template load<Inputs>(tensors, no_padding);
-    VC_EACH(slice, kPacks / kSlice) {
-      if (!batch.has(slice * kSlice)) break;
-      float x[Inputs::kCount][kSlice * kPack], y[Outputs::kCount][kSlice * kPack];
-      loaded.decode(slice * kSlice * kPack, 1, x);
-      pass.apply(row, x, y);
-      if constexpr (kIsClassRow<typename Pass::Row>) {
-        batch.add_in_column(row.column, row.bonus, slice * kSlice, y[0]);
-      }
-      batch.template store<Outputs>(tensors, slice * kSlice, y);
-    }
-  });
+  walk.template each_batch<RowMap<Inputs, P>::kBatch, 0>(
+      tensors, [&](auto batch) { map_batch(pass, row, tensors, batch); }, [](bool) {});
 }
 
 }  // namespace vc

@@ -15,7 +15,7 @@ struct Team {
       : log2_size(log2),
         size(1 << log2),
         member(threadIdx.x & (size - 1)),
-        task((int64_t{block} * kBlock + threadIdx.x) >> log2) {}
+        task((int64_t{block} * blockDim.x + threadIdx.x) >> log2) {}
 
   // Merges the members' states, in a fixed order. Every thread of the block calls it, with a barrier between
   // calls. The first member holds the result.

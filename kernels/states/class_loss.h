@@ -50,8 +50,9 @@ struct ClassLoss {
 
   VC_DEVICE CountedRow labelled_row(RowIndex index) const {
     const int64_t label = static_cast<const int64_t*>(selector)[first_row(index)];
-    const bool skipped = double(label) == ignored, here = !skipped && label >= start && label < start + width;
-    return {{skipped, here ? label - start : -1}, splat(skipped ? 0.0f : 1.0f)};
+    const uint64_t column = uint64_t(label) - start;
+    const bool skipped = double(label) == ignored, here = !skipped && column < uint64_t(width);
+    return {{skipped, here ? int64_t(column) : -1}, splat(skipped ? 0.0f : 1.0f)};
   }
 
   // The upstream gradient of value `which` over the divisor and the temperature, or NaN if `counted` is.

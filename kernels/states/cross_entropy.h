@@ -9,6 +9,7 @@ struct CrossEntropyState {
   MaxSum softmax;
   Real total, columns;  // with smoothing: the sum of x - max, and how many terms it has
   Label label;
+  static constexpr int kBriefFields = 2;
 
   VC_DEVICE Real total_below(Real next) const {
     return select(columns == 0.0f, splat(0.0f), fma(columns, softmax.max - next, total));
@@ -59,7 +60,7 @@ struct CrossEntropy : ClassLoss {
   }
 };
 
-// upstream * (softmax - the smoothed label)
+// upstream * (softmax - the smoothed label). Brief states come in the place of a second stage's.
 template <class X>
 struct CrossEntropyGradient : ClassLoss {
   using Inputs = Types<X>;
@@ -73,9 +74,13 @@ struct CrossEntropyGradient : ClassLoss {
   explicit CrossEntropyGradient(const vc_call& call) : ClassLoss(call), smoothing(call.options[1]) {}
 
   VC_DEVICE Row row(RowIndex index) const {
-    const auto state = fetch_state<CrossEntropyState>(states[0], index);
+    const CountedRow labelled = labelled_row(index);
+    const CrossEntropyState state = states[1]
+                                        ? CrossEntropyState{fetch_state<MaxSum>(states[1], index), Real{},
+                                                            splat(width), Label::of(labelled, Real{})}
+                                        : fetch_state<CrossEntropyState>(states[0], index);
     const Real g = scale(index, counted(state.label.valid_counts()));
-    Row row{labelled_row(index), state.softmax.max, g / state.softmax.normaliser(), Real{}};
+    Row row{labelled, state.softmax.max, fast_divide(g, state.softmax.normaliser()), Real{}};
     row.bonus = g * (smoothing - 1);
     if (smoothing != 0) row.offset = g * -smoothing / state.columns;
     return row;

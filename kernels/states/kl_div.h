@@ -40,9 +40,9 @@ struct KlPointwise {
     if (log_input && log_target) {
       VC_EACH(i, N) ratio[i] = t[i] - x[i];
     } else if (log_input) {
-      VC_EACH(i, N) ratio[i] = log(t[i]) - x[i];
+      VC_EACH(i, N) ratio[i] = log_minus(t[i], x[i]);
     } else if (log_target) {
-      VC_EACH(i, N) ratio[i] = t[i] - log(x[i]);
+      VC_EACH(i, N) ratio[i] = -log_minus(x[i], t[i]);
     } else {
       VC_EACH(i, N) ratio[i] = log_ratio(t[i], x[i]);
     }

@@ -29,7 +29,7 @@ struct LogSumExp {
   VC_DEVICE State merge(const State& a, const State& b) const { return MaxSum::merge(a, b, rate); }
 
   VC_DEVICE void finish(const State& state, Real (&value)[1]) const {
-    value[0] = fma(fast_log2(state.sum), splat(inverse_rate), state.max);
+    value[0] = fma(normal_log2(state.sum), splat(inverse_rate), state.max);
   }
 };
 

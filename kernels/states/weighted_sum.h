@@ -19,9 +19,9 @@ struct Weighted {
   VC_DEVICE Row row(RowIndex) const { return {}; }
 
   template <int N>
-  VC_DEVICE Real term(const Real (&x)[4][N], int i) const {
+  VC_DEVICE Real add_term(Real sum, const Real (&x)[4][N], int i) const {
     const Real weight = fast_divide(exp2((x[1][i] - x[2][i]) * rate), x[3][i]);
-    return select((weight == 0.0f) | (x[3][i] == 0.0f), splat(0.0f), x[0][i] * weight);
+    return select((weight == 0.0f) | (x[3][i] == 0.0f), sum, fma(x[0][i], weight, sum));
   }
 };
 
@@ -33,7 +33,9 @@ struct WeightedSum : Weighted<X>, Sum {
 
   template <int N>
   VC_DEVICE void absorb(State& state, const typename Weighted<X>::Row&, const Real (&x)[4][N], Real) const {
-    state.sum += sum_of<N>([&](int i) VC_LAMBDA { return this->term(x, i); });
+    Real sum = splat(0.0f);
+    VC_EACH(i, N) sum = this->add_term(sum, x, i);
+    state.sum += sum;
   }
 };
 
@@ -44,7 +46,7 @@ struct WeightedTerms : Weighted<X> {
 
   template <int N>
   VC_DEVICE void apply(const typename Weighted<X>::Row&, const Real (&x)[4][N], Real (&y)[1][N]) const {
-    VC_EACH(i, N) y[0][i] = this->term(x, i);
+    VC_EACH(i, N) y[0][i] = this->add_term(splat(0.0f), x, i);
   }
 };
 

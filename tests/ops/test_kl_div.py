@@ -162,6 +162,15 @@ def test_the_targets_gradient_holds_for_tiny_probabilities(device, backend):
     check(draw, [input, input * (draw.normal(50, 400) / 4 - 1).exp()], "sum", FORMS[0], wanted=(False, True))
 
 
+def test_a_probability_of_any_size_against_its_logarithm(device, backend):
+    logs = torch.linspace(-103, 88, 20000, device=device)
+    probabilities = (logs + 0.3 * Draw(0, device).normal(20000).clamp(-1, 1)).exp()
+    of_target = probabilities.clone().requires_grad_()
+    vc.kl_div(logs, of_target, reduction="sum").backward()
+    ratio = probabilities.double().log() - logs.double()
+    assert_gradient(of_target.grad, 1 + ratio, 1 + ratio.abs())
+
+
 def test_a_distribution_is_exactly_0_from_itself(device, backend):
     x = Draw(0, device).normal(9, 1001) * 30
     assert vc.kl_div(x.softmax(-1), x.softmax(-1), log_input=False).item() == 0

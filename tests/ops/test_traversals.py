@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import references
 import test_class_losses as class_losses
 import test_kl_div as kl_div
 import test_linear as linear
@@ -10,13 +11,17 @@ import test_log_softmax as log_softmax
 import test_logsumexp as logsumexp
 import test_merge_states as merge_states
 import torch
-from harness import DTYPES, Draw, on_ranks
+import torch.distributed as dist
+from harness import DTYPES, NAN, Draw, assert_value, on_ranks
+
+import vcollect as vc
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
 # Every remainder of a 16-byte pack and of the widest CPU vector, and both sides of a batch and of a split.
 TAILS = (*range(1, 35), 63, 64, 65, 127, 129, 32767, 32769)
 ROWS = 17  # one more than the widest CPU vector holds, and enough to start at every alignment
+TILED_ROWS = 33  # the fewest that fill a warp, and one more
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -30,6 +35,7 @@ ROWS = 17  # one more than the widest CPU vector holds, and enough to start at e
         ((3, 70001), (0,)),  # many tiles of columns
         ((70001, 3), (1,)),  # more rows than a grid's second dimension holds
         ((300, 64), (1,)),  # several rows in a warp
+        ((3, 200, 1001), (1,)),  # loose columns, whose states start anywhere
         ((9, 1500), (1,)),  # several warps on a row
         ((5, 50257), (1,)),  # rows that start at every alignment
         ((2, 700001), (1,)),  # rows split across blocks
@@ -69,6 +75,110 @@ def tails(dtypes=DTYPES[:2]):
     """Dense tensors end where their memory does, so a sanitizer sees an overrun. The others lie among NaN."""
     for width, dtype, restride in itertools.product(TAILS, dtypes, (False, True)):
         yield (ROWS if width < 1000 else 2, width), dtype, restride
+
+
+class Sliced(Draw):
+    """Lays out [sequences, tokens, classes] as `logits[:, :-1]` does, some way into its memory."""
+
+    def choose_offset(self, x):
+        return self.choice([0, 0, 0, 1, 4, 8])
+
+    def restride(self, x):
+        if x.ndim != 3:
+            return x.detach()
+        (sequences, tokens, classes), offset = x.shape, self.choose_offset(x)
+        memory = x.new_full((offset + sequences * (tokens + 1) * classes,), NAN)
+        return memory[offset:].view(sequences, tokens + 1, classes)[:, :-1].copy_(x).detach()
+
+
+def tiles():
+    """Narrow rows: each halving of a batch, each permutation of shared memory, and one chunk to all eight."""
+    for width in (1, 3, 8, 9, 15, 24, 31, 32, 64, 65, 96, 128, 200, 255, 256, 380, 513, 750):
+        for rows in ((TILED_ROWS,), (2, TILED_ROWS), (700 if width < 32 else 70,)):
+            yield rows, width
+
+
+def test_the_tiles_of_logsumexp(device, native_only):
+    draw = Sliced(0, device)
+    for rows, width in tiles():
+        for dtype in DTYPES:
+            logsumexp.check(draw, draw.normal(*rows, width).to(dtype), (len(rows),))
+
+
+@pytest.mark.parametrize("name", class_losses.NAMES)
+def test_the_tiles_of_the_losses_from_logits(device, native_only, name):
+    draw = Sliced(0, device)
+    for rows, width in tiles():
+        dtypes = draw.choice([DTYPES[:1] * 2, DTYPES[1:2] * 2, DTYPES[1::-1]])
+        class_losses.check(draw, class_losses.random_case(draw, name, rows, width, dtypes))
+
+
+@pytest.mark.parametrize("dtypes", [DTYPES[:2], DTYPES[1::-1]], ids=["fp32-bf16", "bf16-fp32"])
+def test_tiles_whose_wider_input_starts_halfway_through_a_pack(device, native_only, dtypes):
+    draw = Sliced(0, device)
+    draw.choose_offset = lambda x: 16 // x.itemsize
+    for width in (8, 16, 32, 104):
+        case = class_losses.random_case(draw, "kl", (1, TILED_ROWS), width, dtypes)
+        case.selector = None
+        class_losses.check(draw, case)
+
+
+@on_ranks(2)
+def test_tiles_that_leave_whole_states_or_change_the_dtype(device):
+    draw, world = Draw(0, device), dist.group.WORLD
+    for width in (8, 24, 18, 130, 512):
+        half = slice(dist.get_rank() * width // 2, (dist.get_rank() + 1) * width // 2)
+        case = class_losses.random_case(draw, "cross_entropy", (TILED_ROWS,), width, DTYPES[1:2] * 2)
+        class_losses.check(draw, case, columns=half, sharding=vc.Sharding(vocab=world))
+        for dtype, result in (DTYPES[:2], DTYPES[1::-1]):
+            x = draw.normal(TILED_ROWS, width).to(dtype)
+            value = vc.log_softmax(x[:, half].contiguous(), 1, group=world, dtype=result)
+            assert_value(value, x.double().log_softmax(1)[:, half])
+
+
+@pytest.mark.parametrize("name", ["kl", "cross_entropy"])
+@pytest.mark.parametrize(
+    "dtypes", [DTYPES[:1] * 2, DTYPES[1:2] * 2, DTYPES[1::-1]], ids=["fp32", "bf16", "mixed"]
+)
+def test_rows_that_are_out_of_step_by_every_amount(device, native_only, name, dtypes):
+    draw = Sliced(0, device)
+    draw.choose_offset = lambda _: draw.randrange(8)
+    for width in (13, 1001, 1024, 9001):
+        class_losses.check(draw, class_losses.random_case(draw, name, (9, 2), width, dtypes))
+
+
+def test_every_last_batch_of_a_column(device, native_only):
+    draw = Draw(0, device)
+    for length, columns, dtype in itertools.product(range(1, 10), (8, 9, 23), DTYPES[:2]):
+        logsumexp.check(draw, draw.normal(2, length, columns).to(dtype), (1,), restride=False)
+
+
+def flat_beside_a_peak(*shape, dim):
+    """What drifts most in a long sum. The peaks differ, so that no result can stand in for another."""
+    x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
+    peaks = x.select(dim, 0)
+    peaks.copy_(torch.linspace(2, 22, len(peaks), device="cuda"))
+    return x
+
+
+# A thread takes a second run only where the work fills the GPU, which the CPU would take too long over.
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(97, 2**21), (199, 2**20 + 1)], ids=["cuda-aligned", "cuda-loose"])
+def test_several_runs_down_a_column(native_only, shape):
+    x = flat_beside_a_peak(*shape, dim=0)
+    x[-1] += 3
+    assert_value(vc.logsumexp(x, 0, dtype=torch.float32), x.double().logsumexp(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["kl", "jsd"], ids=["cuda-kl", "cuda-jsd"])
+def test_two_runs_along_a_row(native_only, name):
+    student = flat_beside_a_peak(4400, 40001, dim=1)
+    teacher = student.roll(7, 0)
+    teacher[:, -9] += 9
+    value = class_losses.Case(name, [student, teacher], None, {}).run([student, teacher], None)
+    expected = getattr(references, name)(student[::50].double(), teacher[::50].double())
+    assert_value(value[::50], expected)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -14,14 +14,21 @@ from vcollect._backend.selection import setting
 
 
 def allocate(
-    kernel: str, like: torch.Tensor, kept: Sequence[int], dtype: torch.dtype | None, state: torch.dtype | None
+    kernel: str,
+    like: torch.Tensor,
+    kept: Sequence[int],
+    dtype: torch.dtype | None,
+    state: torch.dtype | None,
+    brief: bool = False,
 ) -> Reduced:
     """A reduction's value and state, each None if its dtype is."""
     spec = KERNELS[kernel]
     shape = kept if spec.values == 1 else (spec.values, *kept)
     return (
         None if dtype is None else like.new_empty(shape, dtype=dtype),
-        None if state is None else like.new_empty((*kept, spec.fields), dtype=state),
+        None
+        if state is None
+        else like.new_empty((*kept, spec.brief_fields if brief else spec.fields), dtype=state),
     )
 
 
@@ -43,13 +50,16 @@ def reduce(
     options: Options,
     dtype: torch.dtype | None,
     keep_state: bool,
+    brief: bool,
 ) -> Reduced:
     first = inputs[0]
     plan = native.plan(kernel, "reduce", inputs, dims)
     if plan is None:
         fields = plain.local_state(kernel, inputs, dims, row_data, options)
-        return _finish_plain(kernel, fields, result_shape(first.shape, dims), options, dtype, keep_state)
-    value, state = allocate(kernel, first, plan.kept, dtype, torch.float32 if keep_state else None)
+        return _finish_plain(
+            kernel, fields, result_shape(first.shape, dims), options, dtype, keep_state, brief
+        )
+    value, state = allocate(kernel, first, plan.kept, dtype, torch.float32 if keep_state else None, brief)
     plan.run(inputs, row_data, options, value, state)
     return value, state
 
@@ -108,10 +118,11 @@ def _finish_plain(
     options: Options,
     dtype: torch.dtype | None,
     keep_state: bool,
+    brief: bool = False,
 ) -> Reduced:
-    value, state = allocate(kernel, fields[0], kept, dtype, fields[0].dtype if keep_state else None)
+    value, state = allocate(kernel, fields[0], kept, dtype, fields[0].dtype if keep_state else None, brief)
     if value is not None:
         value.copy_(torch.stack(plain.finish(kernel, fields, options)).view(value.shape))
     if state is not None:
-        state.copy_(torch.stack(list(fields), -1).view(state.shape))
+        state.copy_(torch.stack(list(fields[: state.shape[-1]]), -1).view(state.shape))
     return value, state

@@ -29,6 +29,8 @@ class Kernel:
     """Results that a finished state gives."""
     columns: bool = False
     """Whether it can reduce a leading dimension in place."""
+    brief_fields: int = 0
+    """Floats in a brief state, if it has one: all that the gradient of a row needs which is not split."""
 
 
 KERNELS = {
@@ -40,7 +42,7 @@ KERNELS = {
     "kl_div": Kernel(inputs=2, fields=1),
     "kl_logits": Kernel(inputs=2, fields=7, values=2),
     "jsd": Kernel(inputs=2, fields=3, values=2),
-    "cross_entropy": Kernel(inputs=1, fields=7, values=2),
+    "cross_entropy": Kernel(inputs=1, fields=7, values=2, brief_fields=2),
     "token_stats": Kernel(inputs=1, fields=6, values=4),
 }
 

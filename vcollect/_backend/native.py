@@ -65,6 +65,7 @@ class Plan:
                 scratch,
                 scratch_size,
                 0 if state is None else state.data_ptr(),
+                0 if state is None else state.shape[-1],
                 0 if value is None else value.data_ptr(),
                 0 if value is None else _TYPE_CODES[value.dtype],
                 *[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *row_data)],
@@ -94,7 +95,7 @@ def _call_struct(tensors: int, row_data: int, options: int) -> struct.Struct:
         (row_data, "Q", _MAX_ROW_DATA),
         (options, "d", _MAX_OPTIONS),
     ]
-    return struct.Struct("7Q" + "".join(f"{used}{kind}{8 * (slots - used)}x" for used, kind, slots in arrays))
+    return struct.Struct("8Q" + "".join(f"{used}{kind}{8 * (slots - used)}x" for used, kind, slots in arrays))
 
 
 def plan(kernel: str, name: str, tensors: Sequence[torch.Tensor], dims: tuple[int, ...]) -> Plan | None:

@@ -23,9 +23,10 @@ def reduce(
     options: Options,
     dtype: torch.dtype | None,
     keep_state: bool,
+    brief: bool,
 ) -> Reduced:
     results = torch.ops.vcollect.reduce(
-        kernel, list(inputs), list(dims), list(row_data), list(options), dtype, keep_state
+        kernel, list(inputs), list(dims), list(row_data), list(options), dtype, keep_state, brief
     )
     return None if dtype is None else results[0], results[-1] if keep_state else None
 
@@ -77,8 +78,9 @@ def _reduce(
     options: Options,
     dtype: torch.dtype | None,
     keep_state: bool,
+    brief: bool = False,
 ) -> list[torch.Tensor]:
-    return _present(eager.reduce(kernel, inputs, tuple(dims), row_data, options, dtype, keep_state))
+    return _present(eager.reduce(kernel, inputs, tuple(dims), row_data, options, dtype, keep_state, brief))
 
 
 def _fake_reduce(
@@ -89,9 +91,12 @@ def _fake_reduce(
     options: Options,
     dtype: torch.dtype | None,
     keep_state: bool,
+    brief: bool = False,
 ) -> list[torch.Tensor]:
     state = state_dtype(*[x.dtype for x in inputs]) if keep_state else None
-    return _present(eager.allocate(kernel, inputs[0], result_shape(inputs[0].shape, dims), dtype, state))
+    return _present(
+        eager.allocate(kernel, inputs[0], result_shape(inputs[0].shape, dims), dtype, state, brief)
+    )
 
 
 def _merge(
@@ -129,7 +134,7 @@ _library = torch.library.Library("vcollect", "DEF")
 for _schema, _real, _fake in (
     (
         "reduce(str kernel, Tensor[] inputs, int[] dims, Tensor?[] row_data, Scalar[] options,"
-        " ScalarType? dtype, bool keep_state)",
+        " ScalarType? dtype, bool keep_state, bool brief=False)",
         _reduce,
         _fake_reduce,
     ),

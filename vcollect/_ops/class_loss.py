@@ -29,6 +29,7 @@ class Loss(NamedTuple):
     """None if rows are chosen by a mask rather than by labels."""
     swapped: bool = False
     """Whether the kernels take the logits in reverse order."""
+    has_brief_state: bool = False
 
 
 class Call(NamedTuple):
@@ -41,6 +42,11 @@ class Call(NamedTuple):
     vocab: ProcessGroup | None
     batch: ProcessGroup | None
     gradient_scale: int
+
+    @property
+    def brief(self) -> bool:
+        """Whether backward gets brief states, which beside narrow rows are much of the traffic."""
+        return self.loss.has_brief_state and self.vocab is None
 
     def options(self, upstream_stride: int = 0) -> tuple[float, ...]:
         loss, columns, ranks = self.loss, self.columns, groups.size(self.vocab)
@@ -93,6 +99,7 @@ def rows(call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | No
             options=options,
             dtype=dtype if call.vocab is None else None,
             keep_state=True,
+            brief=call.brief,
         )
         if call.vocab is not None:
             if needs_columns and not states:
@@ -166,7 +173,7 @@ def gradients(
         inputs,
         _in_kernel_order(call.loss, dtypes),
         (inputs[0].ndim - 1,),
-        row_data=(selector, upstream, divisor, *states),
+        row_data=(selector, upstream, divisor, *([None] if call.brief else []), *states),
         options=call.options(stride),
         width=width if any(x.shape[-1] != width for x in inputs) else None,
         overwrite=overwrite,

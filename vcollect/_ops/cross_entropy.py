@@ -59,7 +59,9 @@ def cross_entropy_loss(ignore_index: int, label_smoothing: float) -> Loss:
     """Checks the options of cross-entropy."""
     smoothing = arguments.fraction("label_smoothing", label_smoothing)
     ignored = arguments.integer("ignore_index", ignore_index)
-    return Loss("cross_entropy", ("cross_entropy",), option=smoothing, ignore_index=ignored)
+    return Loss(
+        "cross_entropy", ("cross_entropy",), option=smoothing, ignore_index=ignored, has_brief_state=True
+    )
 
 
 def cross_entropy_unbounded(

@@ -33,8 +33,13 @@ def finish(fields: Tensors, options: Options) -> Tensors:
 
 
 def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    (x,), (labels, _, _, state), smoothing = inputs, row_data, options[1]
-    top, total, _, columns, _, owners, counts = max_sum.columns(state)
+    (x,), (labels, _, _, state, *brief), smoothing = inputs, row_data, options[1]
+    if brief:
+        top, total = max_sum.columns(brief[0])
+        _, owners, counts = (field[:, None] for field in label_fields(labels, x, options))
+        columns = torch.full_like(top, x.shape[1])
+    else:
+        top, total, _, columns, _, owners, counts = max_sum.columns(state)
     slope = max_sum.weights(x, top, rate(options)) / max_sum.normaliser(total)
     slope = slope - (1 - smoothing) * one_hot(labels, x, options).to(x.dtype)
     if smoothing:
