@@ -26,7 +26,7 @@ VC_DEVICE Real dot(const Real (&a)[N], const Factor& b) {
 
 // What the row traversals do for a pass whose Row derives from this:
 //
-// - A skipped row is never read. It reduces to the identity and maps to zeros.
+// - A skipped row's elements play no part. It reduces to the identity and maps to zeros.
 // - A reduction's `void close(State&, const Row&, Real picked) const` is called once for each row, with the
 //   first input's element in `column`.
 // - A map's first output gains `bonus` in `column`.

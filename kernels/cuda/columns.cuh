@@ -43,14 +43,14 @@ struct ColumnWalk {
     constexpr bool kFull = P > 1 && N == 1, kInRuns = MostRuns > 1;
 #pragma unroll 1
     do {
+      const int after_run = kInRuns ? left - U * kMaxSteps : 0;
 #pragma unroll 1
-      for (const int end = max(kInRuns ? left - U * kMaxSteps : 0, kFull ? U - 1 : 0); left > end;
-           left -= U) {
+      for (; left > max(after_run, kFull ? U - 1 : 0); left -= U) {
         if (!kFull) batch.packs = left;
         visit(batch);
         VC_EACH(t, N) batch.offset[t] += U * batch.stride[t];
       }
-      if (kFull && left < U) visit_last<kFull ? U - 1 : 0>(batch, left, visit), left = 0;
+      if (kFull && after_run <= 0) visit_last<kFull ? U - 1 : 0>(batch, left, visit), left = 0;
       if constexpr (kInRuns) end_run(left <= 0);
     } while (kInRuns && left > 0);
   }

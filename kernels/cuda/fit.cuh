@@ -26,6 +26,7 @@ struct Fit {
     return offsets_fit(kPack, first, start(lead), layout.strides[lead]);
   }
 
+  // With the output that RowWalk::lead picks.
   bool outputs_in_step() const {
     const int last = All::kCount - 1;
     return in_step(Inputs::kCount, call.tensors[last] ? last : last - 1);

@@ -1,7 +1,7 @@
 // Loads and stores that convert to and from float.
 //
-// A pack is P adjacent elements that one thread moves at once: 16 bytes of the narrowest input, or a single
-// element where the tensors are strided.
+// A pack is P adjacent elements that one thread moves at once: 16 bytes of the narrowest type, or a single
+// element where the tensors are strided or a tile's rows start anywhere.
 #pragma once
 
 #include <cuda_bf16.h>

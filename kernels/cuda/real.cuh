@@ -36,8 +36,9 @@ VC_DEVICE Real normal_log2(Real x) {
   return y;
 }
 
-// log(x) - y, within 3e-7 plus 2 ulp of the result. The exponent is taken apart, which leaves normal_log2 a
-// number near 1 and cancels against y before any rounding. That is a third of the instructions of logf.
+// log(x) - y, within 3e-7 plus 2 ulp of the result for 2^-100 < x < 2^100, and within 1e-5 beyond. The
+// exponent is taken apart, which leaves normal_log2 a number near 1 and cancels against y before any
+// rounding. That is a third of the instructions of logf.
 VC_DEVICE Real log_minus(Real x, Real y) {
   const int power = __float_as_int(fminf(fmaxf(x, 0x1p-100f), 0x1p100f)) & 0x7f800000;
   const Real mantissa = x * __int_as_float(0x7f000000 - power), exponent = power - 0x3f800000;

@@ -198,6 +198,8 @@ __global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, 
   using Inputs = typename Pass::Inputs;
   using State = typename Pass::State;
   constexpr int F = kFields<State>;
+  static_assert(kBriefFields<State> <= 2 || kBriefFields<State> == F,
+                "more than two fields are taken to be all");
   State* of_thread = reinterpret_cast<State*>(shared_memory) + threadIdx.x;
   const Tile<Inputs, Inputs, P> tile(layout, plan, tensors);
   tile.each_row(pass, [&](int r, const auto& row) {

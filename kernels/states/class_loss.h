@@ -1,7 +1,7 @@
 // What the losses over a row of logits share.
 //
 // Row data: the labels (int64) or the mask (bytes, or null); the upstream gradient; one float that divides it
-// (or null); the merged states so far.
+// (or null); the merged states so far, or null and then brief states.
 // Options: the temperature, one of the loss's own, the upstream's stride; for labels the shard's first
 // column, its width and the label to ignore; the number of ranks that hold a part of each row.
 //

@@ -60,7 +60,7 @@ struct CrossEntropy : ClassLoss {
   }
 };
 
-// upstream * (softmax - the smoothed label). Brief states come in the place of a second stage's.
+// upstream * (softmax - the smoothed label)
 template <class X>
 struct CrossEntropyGradient : ClassLoss {
   using Inputs = Types<X>;

@@ -163,7 +163,7 @@ def flat_beside_a_peak(*shape, dim):
 
 # A thread takes a second run only where the work fills the GPU, which the CPU would take too long over.
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(97, 2**21), (199, 2**20 + 1)], ids=["cuda-aligned", "cuda-loose"])
+@pytest.mark.parametrize("shape", [(101, 2**21), (195, 2**20 + 1)], ids=["cuda-aligned", "cuda-loose"])
 def test_several_runs_down_a_column(native_only, shape):
     x = flat_beside_a_peak(*shape, dim=0)
     x[-1] += 3

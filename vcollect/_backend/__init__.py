@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from vcollect._backend import build, eager, native, operators, shortcuts
-from vcollect._backend.kernels import Options, RowData, Tensors, state_dtype
+from vcollect._backend.kernels import KERNELS, Options, RowData, Tensors, state_dtype
 from vcollect._backend.layout import result_shape
 from vcollect._backend.selection import backend_name
 from vcollect._backend.torch_private import in_forward_ad, is_traced, needs_dispatcher
 
 __all__ = [
+    "KERNELS",
     "backend_name",
     "in_forward_ad",
     "is_traced",

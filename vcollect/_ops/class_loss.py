@@ -29,7 +29,6 @@ class Loss(NamedTuple):
     """None if rows are chosen by a mask rather than by labels."""
     swapped: bool = False
     """Whether the kernels take the logits in reverse order."""
-    has_brief_state: bool = False
 
 
 class Call(NamedTuple):
@@ -46,7 +45,7 @@ class Call(NamedTuple):
     @property
     def brief(self) -> bool:
         """Whether backward gets brief states, which beside narrow rows are much of the traffic."""
-        return self.loss.has_brief_state and self.vocab is None
+        return self.vocab is None and backend.KERNELS[self.loss.stages[-1]].brief_fields > 0
 
     def options(self, upstream_stride: int = 0) -> tuple[float, ...]:
         loss, columns, ranks = self.loss, self.columns, groups.size(self.vocab)

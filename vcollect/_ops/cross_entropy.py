@@ -34,7 +34,7 @@ def cross_entropy(
     Args:
         logits: [..., classes]. The classes are on the last dimension.
         target: [...], global class ids, the same on every rank of `sharding.vocab`.
-        ignore_index: A row with this label is never read. Its loss and gradient are 0.
+        ignore_index: A row with this label may hold NaN. Its loss and gradient are 0.
         label_smoothing: As in torch, over the global vocabulary without its padding.
         reduction: "mean" divides by the global number of rows that count, and is 0 if none does. "sum" does
             not divide, and "none" returns the loss of each of this rank's rows.
@@ -59,9 +59,7 @@ def cross_entropy_loss(ignore_index: int, label_smoothing: float) -> Loss:
     """Checks the options of cross-entropy."""
     smoothing = arguments.fraction("label_smoothing", label_smoothing)
     ignored = arguments.integer("ignore_index", ignore_index)
-    return Loss(
-        "cross_entropy", ("cross_entropy",), option=smoothing, ignore_index=ignored, has_brief_state=True
-    )
+    return Loss("cross_entropy", ("cross_entropy",), option=smoothing, ignore_index=ignored)
 
 
 def cross_entropy_unbounded(
@@ -88,7 +86,7 @@ def token_stats(
         logits: [..., classes].
         target: [...], global class ids, the same on every rank of `sharding.vocab`.
         temperature: Divides the logits.
-        ignore_index: A row with this label is never read. Its results and gradient are 0.
+        ignore_index: A row with this label may hold NaN. Its results and gradient are 0.
         sharding: `vocab` splits the classes.
     """
 

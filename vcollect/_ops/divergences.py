@@ -29,7 +29,7 @@ def kl_div_with_logits(
         teacher: [..., classes].
         temperature: Divides the logits. The loss is not multiplied by its square.
         reverse: Whether to compute KL(student ‖ teacher) instead.
-        mask: [...], True or 1 where the row counts. Any other row is never read; its loss and gradient are 0.
+        mask: [...], True or 1 where the row counts. Any other row may hold NaN; its loss and gradient are 0.
         reduction: "mean" divides by the global number of rows that count, and is 0 if none does. "sum" does
             not divide, and "none" returns the loss of each of this rank's rows.
         denominator: What "mean" divides by instead, for gradient accumulation. The same on every rank.
