@@ -6,7 +6,6 @@ import pytest
 import references
 import test_class_losses as class_losses
 import test_kl_div as kl_div
-import test_linear as linear
 import test_log_softmax as log_softmax
 import test_logsumexp as logsumexp
 import test_merge_states as merge_states
@@ -15,6 +14,8 @@ import torch.distributed as dist
 from harness import DTYPES, NAN, Draw, assert_value, on_ranks
 
 import vcollect as vc
+from vcollect import _backend
+from vcollect._ops import class_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
@@ -219,8 +220,26 @@ def test_the_tails_of_log_softmax_and_of_the_merge_across_ranks(device):
     log_softmax.check(draw, draw.normal(70001, 3), 1, None)
 
 
-@linear.BOTH
-def test_gradients_that_overwrite_their_logits(device, native_only, is_kl):
-    draw = Draw(1, device)
-    for _ in range(12):
-        linear.check(draw, is_kl)
+# The fused losses' passes, without the matrix products, which compute-sanitizer cannot follow in 16 bits.
+@pytest.mark.parametrize("name", ["kl", "cross_entropy"])
+def test_gradients_that_overwrite_their_logits(device, native_only, monkeypatch, name):
+    gradients, draw = class_loss.gradients, Draw(0, device)
+
+    def overwriting(call, logits, *arguments):
+        copies = [x.clone() for x in logits]
+        results = gradients(call, copies, *arguments, overwrite=True)
+        assert all(result is None or result is copy for result, copy in zip(results, copies, strict=True))
+        return results
+
+    monkeypatch.setattr(class_loss, "gradients", overwriting)
+    for rows, width, dtype in itertools.product((5, TILED_ROWS), (9, 64, 1001), DTYPES[:2]):
+        class_losses.check(draw, class_losses.random_case(draw, name, (rows,), width, (dtype, dtype)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_tails_of_a_scaled_sum(device, native_only, dtype):
+    draw, factor = Draw(0, device), torch.tensor(0.3, device=device)
+    for size in TAILS:
+        total = draw.normal(size)
+        (rounded,) = _backend.map("scale", "forward", (total,), (dtype,), (0,), row_data=(factor,))
+        assert torch.equal(rounded, (total * factor).to(dtype))
