@@ -44,6 +44,9 @@ typedef struct {
   int64_t state_fields;  // all, those of a brief state, or 0 with no state
   void* value;           // out, may be null: [values, rows]
   int64_t value_type;
+  // Out, and null unless the values are wanted only for their sums over the rows. A pass may then add rows up
+  // itself, and say here that `value` is [values, this many].
+  int64_t* partial_sums;
   void* tensors[VC_MAX_TENSORS];          // inputs, then outputs; a null output is not wanted
   const void* row_data[VC_MAX_ROW_DATA];  // contiguous, one entry per row; the pass gives the meaning
   double options[VC_MAX_OPTIONS];         // the pass gives the meaning

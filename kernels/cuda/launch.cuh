@@ -1,6 +1,8 @@
 // The host side of a pass: choose the traversal and its packs, and launch.
 #pragma once
 
+#include <utility>
+
 #include "cuda/columns.cuh"
 #include "cuda/fit.cuh"
 #include "cuda/launcher.cuh"
@@ -91,10 +93,14 @@ class Reduction {
 
   template <int P>
   int64_t tiles(const TilePlan& plan) {
-    return in_parts(1, [&](const Sink& sink, const Merge&) {
-      launch(reduce_tiles<Pass, P>, tile_grid(layout, plan), pass, layout, tensors_of(call), plan, sink);
-      return false;
-    });
+    Sink sink = sink_of(layout, call);
+    float* sums = nullptr;
+    if (kIsClassRow<typename Pass::Row> && call.partial_sums && sink.value && sink.value_type == VC_F32) {
+      sums = static_cast<float*>(std::exchange(sink.value, nullptr));
+      *call.partial_sums = plan.finishers(layout);
+    }
+    launch(reduce_tiles<Pass, P>, tile_grid(layout, plan), pass, layout, tensors_of(call), plan, sink, sums);
+    return launch.result();
   }
 
   template <int P, Access A>

@@ -6,12 +6,18 @@
 
 namespace vc {
 
+// The packs of a batch that are worked on at once: `elements` of them, or all if that leaves a remainder.
+template <class Batch>
+constexpr int slice_packs(int elements) {
+  return Batch::kPacks % (elements / Batch::kPack) ? Batch::kPacks : elements / Batch::kPack;
+}
+
 // Absorbs a batch along a row.
 template <class Pass, class Row, class Batch>
 VC_DEVICE void absorb_batch(const Pass& pass, typename Pass::State& state, const Row& row,
                             const Tensors& tensors, const Batch& batch) {
   using Inputs = typename Pass::Inputs;
-  constexpr int P = Batch::kPack, kSlice = least(Batch::kPacks, kReduceSlice<Inputs> / P);
+  constexpr int P = Batch::kPack, kSlice = slice_packs<Batch>(kReduceSlice<Inputs>);
   auto loaded = batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); });
   VC_EACH(slice, Batch::kPacks / kSlice) {
     if (!batch.has(slice * kSlice)) break;
@@ -26,7 +32,7 @@ template <class Pass, class Row, class Batch>
 VC_DEVICE void map_batch(const Pass& pass, const Row& row, const Tensors& tensors, const Batch& batch) {
   using Inputs = typename Pass::Inputs;
   using Outputs = typename Pass::Outputs;
-  constexpr int P = Batch::kPack, kSlice = least(Batch::kPacks, kMapSlice / P);
+  constexpr int P = Batch::kPack, kSlice = slice_packs<Batch>(kMapSlice);
   if (is_skipped(row)) {
     const float zeros[Outputs::kCount][Batch::kPacks * P] = {};
     return batch.template store<Outputs>(tensors, 0, zeros);

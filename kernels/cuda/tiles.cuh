@@ -15,7 +15,7 @@ namespace vc {
 
 constexpr int kTileBlock = 256;
 
-constexpr int tile_blocks(int inputs, int pack) { return inputs > 1 ? 3 : pack == 1 ? 6 : 5; }
+constexpr int tile_blocks(int inputs, bool lean) { return inputs > 1 ? 3 : lean ? 6 : 5; }
 
 struct TilePlan {
   int rows, log2_span;  // the rows of a tile, and of those that are worked on at once
@@ -26,6 +26,8 @@ struct TilePlan {
 
   unsigned threads() const { return chunks << log2_span; }
   unsigned blocks(const vc_layout& layout) const { return layout.lines / layout.size[0] * per_run; }
+  // The warps that finish rows, which are never more than the rows.
+  int64_t finishers(const vc_layout& layout) const { return int64_t{blocks(layout)} << (log2_span - 5); }
 };
 
 // The plan for tensors with unit steps, which are `aligned` if every row starts a pack. Shared memory begins
@@ -115,7 +117,7 @@ struct Tile {
     }
   }
 
-  // Calls visit(batch) along this thread's chunk of row r. Batches halve at its end, so that all are full.
+  // Calls visit(batch) along this thread's chunk of row r. The last batch is as short as what is left.
   template <class Visit>
   VC_DEVICE void each_batch(int r, Visit visit) const {
     int column = chunk * plan.chunk;
@@ -123,7 +125,7 @@ struct Tile {
     const int count = min(length - column, plan.chunk), end = column + count / (U * P) * (U * P);
 #pragma unroll 1
     for (; column < end; column += U * P) visit(batch_at<P, U>(r, column));
-    rest<U / 2>(r, column, count, visit);
+    last_batch<0, U>(r, column, unsigned(count) / P % U, visit);
   }
 
   // The first input's element in `column` of row r.
@@ -152,11 +154,15 @@ struct Tile {
     return batch;
   }
 
-  template <int U, class Visit>
-  VC_DEVICE void rest(int r, int column, int count, Visit& visit) const {
-    if constexpr (U > 0) {
-      if (count & U * P) visit(batch_at<P, U>(r, column));
-      rest<U / 2>(r, column + (count & U * P), count, visit);
+  // Bisects [Begin, End) for `packs`, to make a constant of it.
+  template <int Begin, int End, class Visit>
+  VC_DEVICE void last_batch(int r, int column, int packs, Visit& visit) const {
+    if constexpr (End - Begin > 1) {
+      constexpr int kMiddle = (Begin + End) / 2;
+      packs < kMiddle ? last_batch<Begin, kMiddle>(r, column, packs, visit)
+                      : last_batch<kMiddle, End>(r, column, packs, visit);
+    } else if constexpr (Begin > 0) {
+      visit(batch_at<P, Begin>(r, column));
     }
   }
 
@@ -191,10 +197,32 @@ struct Tile {
   }
 };
 
+// The sums of the values of a warp's rows.
+template <class Pass>
+struct WarpSums {
+  float sum[Pass::kValues] = {};
+
+  VC_DEVICE void add(const Pass& pass, const typename Pass::State& state) {
+    float value[Pass::kValues];
+    pass.finish(state, value);
+    VC_EACH(v, Pass::kValues) sum[v] += value[v];
+  }
+
+  // The first `warps` of each block call it. `sums` is [values, blocks, warps].
+  VC_DEVICE void store(float* sums, int warps) {
+    VC_EACH(v, Pass::kValues) {
+      VC_EACH(step, 5) sum[v] += __shfl_xor_sync(~0u, sum[v], 1 << step);
+      if (threadIdx.x % 32 == 0)
+        sums[(int64_t{v} * gridDim.x + blockIdx.x) * warps + threadIdx.x / 32] = sum[v];
+    }
+  }
+};
+
+// A pass over classes may be given `sums`, which then take the values in place of the sink.
 template <class Pass, int P>
-__global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, P))
+__global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, P == 1 && Pass::kValues == 1))
     reduce_tiles(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
-                 const TilePlan plan, const Sink sink) {
+                 const TilePlan plan, const Sink sink, float* const sums) {
   using Inputs = typename Pass::Inputs;
   using State = typename Pass::State;
   constexpr int F = kFields<State>;
@@ -202,6 +230,7 @@ __global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, 
                 "more than two fields are taken to be all");
   State* of_thread = reinterpret_cast<State*>(shared_memory) + threadIdx.x;
   const Tile<Inputs, Inputs, P> tile(layout, plan, tensors);
+  WarpSums<Pass> of_warp;
   tile.each_row(pass, [&](int r, const auto& row) {
     const int inside = min(r, tile.rows - 1);
     State state[1] = {pass.identity()};
@@ -217,6 +246,7 @@ __global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, 
     }
     if constexpr (kIsClassRow<typename Pass::Row>) {
       pass.close(state[0], row, row.column < 0 ? 0.0f : tile.element(inside, row.column));
+      if (sums && r < tile.rows) of_warp.add(pass, state[0]);
     }
     if (F > 2 && sink.fields > 2) {
       // A warp's states are adjacent. Written field by field, each sector would be written F times.
@@ -232,10 +262,12 @@ __global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, 
     // Past the last row, that row's results are written again.
     emit<kAligned, 2>(pass, sink, tile.first_line + inside, state);
   });
+  if (kIsClassRow<typename Pass::Row> && sums && tile.chunk == 0)
+    of_warp.store(sums, 1 << (plan.log2_span - 5));
 }
 
 template <class Pass, int P>
-__global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, P))
+__global__ void __launch_bounds__(kTileBlock, tile_blocks(Pass::Inputs::kCount, P == 1))
     map_tiles(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
               const TilePlan plan) {
   using Inputs = typename Pass::Inputs;

@@ -1,6 +1,7 @@
 """Shapes that reach every traversal and tail, against float64. tests/sanitize.sh runs them too."""
 
 import itertools
+import math
 
 import pytest
 import references
@@ -93,7 +94,9 @@ class Sliced(Draw):
 
 
 def tiles():
-    """Narrow rows: each halving of a batch, each permutation of shared memory, and one chunk to all eight."""
+    """Narrow rows: each last batch, each permutation of shared memory, and one chunk to all eight."""
+    for width in (2, 4, 5, 6, 7, 10, 11, 12, 13, 14, 17, 20, 28):
+        yield (TILED_ROWS,), width
     for width in (1, 3, 8, 9, 15, 24, 31, 32, 64, 65, 96, 128, 200, 255, 256, 380, 513, 750):
         for rows in ((TILED_ROWS,), (2, TILED_ROWS), (700 if width < 32 else 70,)):
             yield rows, width
@@ -122,6 +125,33 @@ def test_tiles_whose_wider_input_starts_halfway_through_a_pack(device, native_on
         case = class_losses.random_case(draw, "kl", (1, TILED_ROWS), width, dtypes)
         case.selector = None
         class_losses.check(draw, case)
+
+
+@pytest.mark.parametrize("name", ["kl", "jsd", "cross_entropy"])
+def test_tiles_that_sum_their_rows(device, native_only, monkeypatch, name):
+    finish, draw, entries = class_loss.finish, Sliced(0, device), []
+
+    def watching(call, values, *arguments):
+        entries.append(values[0].numel())
+        return finish(call, values, *arguments)
+
+    monkeypatch.setattr(class_loss, "finish", watching)
+    for rows, width in itertools.product([(32,), (3, 65), (1200,)], (2, 8, 9, 255)):
+        case = class_losses.random_case(draw, name, rows, width, DTYPES[1:2] * 2)
+        case.reduction, case.denominator = draw.choice(["mean", "sum"]), None
+        class_losses.check(draw, case, restride=width % 2)
+        assert device == "cpu" or entries[-1] <= math.prod(rows) // 16
+
+
+def test_a_fault_among_summed_rows_is_found_and_checking_changes_no_bits(device, native_only):
+    logits, labels = Draw(0, device).normal(3, 400, 8), torch.ones(3, 400, dtype=torch.int64, device=device)
+    unchecked = vc.cross_entropy(logits, labels)
+    with vc.checked():
+        assert torch.equal(vc.cross_entropy(logits, labels), unchecked)
+        labels[2, 399] = 8
+        with pytest.raises(ValueError, match=r"target is 8 in row \[2, 399\]"):
+            vc.cross_entropy(logits, labels)
+    assert device == "cpu" or vc.cross_entropy(logits, labels).isnan()
 
 
 @on_ranks(2)

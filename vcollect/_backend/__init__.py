@@ -41,15 +41,17 @@ def reduce(
     dtype: torch.dtype | None = None,
     keep_state: bool = False,
     brief: bool = False,
+    to_sum: bool = False,
 ) -> tuple[Any, Any]:
     """Reads the inputs once, and returns `(value, state)`.
 
     The finished value is [*rows], or [values, *rows] for a kernel with several; it is None unless `dtype` is
     given. The state is [*rows, fields]; it is None unless `keep_state` is set. With `brief` it has
-    only the kernel's `brief_fields`.
+    only the kernel's `brief_fields`. With `to_sum`, the value may be [values, fewer] with the same sums.
     """
-    run = operators.reduce if needs_dispatcher(_with_row_data(inputs, row_data)) else eager.reduce
-    return run(kernel, inputs, dims, row_data, options, dtype, keep_state, brief)
+    if needs_dispatcher(_with_row_data(inputs, row_data)):
+        return operators.reduce(kernel, inputs, dims, row_data, options, dtype, keep_state, brief)
+    return eager.reduce(kernel, inputs, dims, row_data, options, dtype, keep_state, brief, to_sum)
 
 
 def merge(

@@ -3,6 +3,7 @@
 The package's `reduce`, `merge` and `map` document the arguments.
 """
 
+import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -51,6 +52,7 @@ def reduce(
     dtype: torch.dtype | None,
     keep_state: bool,
     brief: bool,
+    to_sum: bool = False,
 ) -> Reduced:
     first = inputs[0]
     plan = native.plan(kernel, "reduce", inputs, dims)
@@ -60,7 +62,10 @@ def reduce(
             kernel, fields, result_shape(first.shape, dims), options, dtype, keep_state, brief
         )
     value, state = allocate(kernel, first, plan.kept, dtype, torch.float32 if keep_state else None, brief)
-    plan.run(inputs, row_data, options, value, state)
+    partial_sums = ctypes.c_int64() if to_sum else None
+    plan.run(inputs, row_data, options, value, state, partial_sums)
+    if partial_sums and value is not None:
+        value = value.as_strided((KERNELS[kernel].values, partial_sums.value), (partial_sums.value, 1))
     return value, state
 
 

@@ -41,6 +41,7 @@ class Plan:
         options: Sequence[float],
         value: torch.Tensor | None = None,
         state: torch.Tensor | None = None,
+        partial_sums: ctypes.c_int64 | None = None,
     ) -> None:
         """Runs the pass; on CUDA, queues it on the current stream."""
         if self._empty:
@@ -53,7 +54,7 @@ class Plan:
         elif index != torch_private.cuda_device():
             # Torch switches back without creating a context on a GPU that the program never uses.
             with torch.cuda.device(index):
-                self.run(tensors, row_data, options, value, state)
+                self.run(tensors, row_data, options, value, state, partial_sums)
             return
         else:
             stream = torch_private.cuda_stream(index)
@@ -68,6 +69,7 @@ class Plan:
                 0 if state is None else state.shape[-1],
                 0 if value is None else value.data_ptr(),
                 0 if value is None else _TYPE_CODES[value.dtype],
+                0 if partial_sums is None else ctypes.addressof(partial_sums),
                 *[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *row_data)],
                 *options,
             )
@@ -79,7 +81,7 @@ class Plan:
             raise RuntimeError(f"{self._function.__name__} failed on {self.device}: {self._error(result)}")
         if result > 0:
             self._scratch_size = result
-            self.run(tensors, row_data, options, value, state)
+            self.run(tensors, row_data, options, value, state, partial_sums)
 
     def _error(self, code: int) -> str:
         describe = self._library["vc_error"]
@@ -95,7 +97,7 @@ def _call_struct(tensors: int, row_data: int, options: int) -> struct.Struct:
         (row_data, "Q", _MAX_ROW_DATA),
         (options, "d", _MAX_OPTIONS),
     ]
-    return struct.Struct("8Q" + "".join(f"{used}{kind}{8 * (slots - used)}x" for used, kind, slots in arrays))
+    return struct.Struct("9Q" + "".join(f"{used}{kind}{8 * (slots - used)}x" for used, kind, slots in arrays))
 
 
 def plan(kernel: str, name: str, tensors: Sequence[torch.Tensor], dims: tuple[int, ...]) -> Plan | None:

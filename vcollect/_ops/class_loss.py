@@ -81,8 +81,13 @@ def compute(
     return _forward(call, logits, selector, denominator)[0]
 
 
-def rows(call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | None) -> Rows:
-    """Each row's values over the whole vocabulary. Each stage makes one collective if that is split."""
+def rows(
+    call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | None, *, to_sum: bool = False
+) -> Rows:
+    """Each row's values over the whole vocabulary. Each stage makes one collective if that is split.
+
+    With `to_sum`, partial sums may stand for the values, which beside narrow rows are much of the traffic.
+    """
     loss, width, options = call.loss, call.columns.width, call.options()
     inputs = tuple(x if x.shape[-1] == width else x[..., :width] for x in _in_kernel_order(loss, logits))
     needs_columns = loss.ignore_index is not None or call.columns.vocab_size is not None
@@ -99,6 +104,7 @@ def rows(call: Call, logits: Sequence[torch.Tensor], selector: torch.Tensor | No
             dtype=dtype if call.vocab is None else None,
             keep_state=True,
             brief=call.brief,
+            to_sum=to_sum,
         )
         if call.vocab is not None:
             if needs_columns and not states:
@@ -231,7 +237,10 @@ def _forward(
     selector: torch.Tensor | None,
     denominator: torch.Tensor | None,
 ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None, list[torch.Tensor]]:
-    values, states, tiling = rows(call, logits, selector)
+    to_sum = call.reduction != "none" and call.vocab is None
+    values, states, tiling = rows(call, logits, selector, to_sum=to_sum)
+    if raises_on_data(values) and values.shape[1:] != logits[0].shape[:-1] and values[-1].isnan().any():
+        values = rows(call, logits, selector).values  # for the error to name the row
     return *finish(call, values, tiling, selector, denominator), states
 
 
