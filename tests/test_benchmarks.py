@@ -7,7 +7,10 @@ import shutil
 import sys
 
 import pytest
+import torch
 from real_ranks import ROOT, run_launcher, torchrun
+
+from vcollect._cli.bench import sweep, timing
 
 BENCHMARKS = ROOT / "benchmarks"
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -39,10 +42,18 @@ def run_script(monkeypatch, path, *arguments):
 
 
 def test_the_merge_of_up_to_1024_states(device, native_only, monkeypatch, capsys):
-    monkeypatch.setattr("vcollect._cli.bench.timing.BATCH_SECONDS", 1e-4)
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
     run_script(monkeypatch, BENCHMARKS / "merge.py", "--tokens=3", "--classes=2000", "--device", device)
     lines = capsys.readouterr().out.splitlines()[2:]
     assert [int(line.split()[0]) for line in lines] == [2**power for power in range(1, 11)]
+
+
+def test_the_slow_shapes(native_only, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
+    monkeypatch.setitem(timing.CEILING_BYTES, "cpu", 2**14)
+    monkeypatch.setitem(sweep.INPUTS, "cpu", (2**14, torch.float32))
+    run_script(monkeypatch, BENCHMARKS / "slow_shapes.py", "--device=cpu")
+    assert capsys.readouterr().out.count("% of the limit") == 17
 
 
 @pytest.fixture

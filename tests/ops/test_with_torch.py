@@ -138,9 +138,10 @@ def test_repeats_with_no_gradient_give_the_bits_of_a_recorded_call(device, nativ
         assert_same_bits(operation(x), expected)
 
 
-def test_100_repeats_give_the_same_bits_while_another_call_runs(device, native_only, operation):
+@pytest.mark.parametrize("shape", [(3, 33001), (600, 9)], ids=["wide", "narrow"])
+def test_100_repeats_give_the_same_bits_while_another_call_runs(device, native_only, operation, shape):
     """Two threads share each call's plan. On a GPU, each has its own stream."""
-    inputs = Draw(0, device).normal(2, 3, 33001)
+    inputs = Draw(0, device).normal(2, *shape)
     expected = [with_gradient(operation, x) for x in inputs]
 
     def repeat(x):
@@ -232,8 +233,9 @@ def test_memory_beyond_the_gradient_is_under_1_percent_of_the_logits(native_only
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_on_new_data(native_only, operation):
-    static, fresh = Draw(0, "cuda").normal(2, 8, 70000).clone()
+@pytest.mark.parametrize("shape", [(8, 70000), (600, 8)], ids=["wide", "narrow"])
+def test_a_cuda_graph_replays_on_new_data(native_only, operation, shape):
+    static, fresh = Draw(0, "cuda").normal(2, *shape).clone()
     expected = with_gradient(operation, fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -62,7 +62,9 @@ class Call(NamedTuple):
 
 class Rows(NamedTuple):
     values: torch.Tensor
-    """[values, *rows]. The last is 1 for a row that counts, 0 for any other, and NaN after a fault."""
+    """[values, *rows]. The last is 1 for a row that counts, 0 for any other, and NaN after a fault.
+
+    After `to_sum`, it may be [values, fewer], with the same sums."""
     states: list[torch.Tensor]
     tiling: Callable[[], str | None] | None
     """If the shards' columns travelled, says what is wrong with them. It waits for the device."""
@@ -123,7 +125,7 @@ def finish(
     selector: torch.Tensor | None,
     denominator: torch.Tensor | None,
 ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
-    """The results from the values of all rows, and for a reduced loss, what divides its gradient."""
+    """The results from `Rows.values` for all rows, and for a reduced loss, what divides its gradient."""
     if call.reduction == "none":
         # Detached, since autograd forbids changing in place a view that a Function returns.
         results, divisor = tuple(values[i].detach() for i in range(len(values) - 1)), None
