@@ -29,7 +29,7 @@ OPERATIONS = {
 
 
 def labels(x):
-    return torch.arange(len(x), device=x.device)
+    return torch.arange(len(x), device=x.device) % x.shape[-1]
 
 
 @pytest.fixture(params=OPERATIONS)
