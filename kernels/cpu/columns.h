@@ -15,12 +15,26 @@ inline int64_t column_splits(const vc_layout& layout) {
   return most(1, ceil_div(layout.length, kColumnSplit));
 }
 
+// A dense batch that takes its uniform inputs from `first`, the elements of a batch in the same rows.
+template <int InputCount, int N, int U>
+struct SharingBatch : Batch<N, U, true> {
+  const Real (&first)[InputCount][U];
+
+  template <class Inputs, class Padding>
+  VC_INLINE void load(const vc_call& call, Padding padding, Real (&x)[InputCount][U]) const {
+    Batch<N, U, true>::template load<Inputs>(call, padding, x);
+    VC_EACH(t, InputCount)
+      VC_EACH(u, U) x[t][u] = Inputs::is_uniform(t) ? first[t][u] : x[t][u];
+  }
+};
+
 // One task, in N tensors.
 template <class Inputs, int N>
 struct ColumnWalk {
   const vc_layout& layout;
   const vc_call& call;
   int64_t line, split, column, start[N];
+  int64_t ahead[N];  // how far to prefetch: to the next task, or in a long, lone tile to the next batch
   int vectors, dense_vectors;
 
   ColumnWalk(const vc_layout& layout, const vc_call& call, int64_t task) : layout(layout), call(call) {
@@ -32,6 +46,11 @@ struct ColumnWalk {
     vectors = ceil_div(columns, kLanes), dense_vectors = columns / kLanes;
     VC_EACH(t, N) dense_vectors *= layout.strides[t].column == !Inputs::is_uniform(t);
     locate(layout, line, start);
+    VC_EACH(t, N) {
+      const auto& strides = layout.strides[t];
+      const int64_t below = layout.length > kColumnSplit ? kColumnBatch * strides.step : strides.line[0];
+      ahead[t] = tiles > 1 ? kTile : below;
+    }
   }
 
   template <class Run>
@@ -57,11 +76,15 @@ struct ColumnWalk {
  private:
   template <int U, class Visit>
   VC_INLINE void across(int64_t at, Visit& visit) const {
-    // In this loop the compiler sees that a uniform input stays the same, and works on it only once.
-    for (int vector = 0; vector < dense_vectors; ++vector) {
-      const auto whole = batch<U, true>(at, vector);
-      whole.template prefetch<Inputs>(call, [&](int t) { return U * whole.stride[t]; });
-      visit(vector, whole);
+    if (dense_vectors > 0) {
+      // With the uniform inputs loaded out here, the compiler also moves the work on them out of the loop.
+      Real first[Inputs::kCount][U];
+      batch<U, true>(at, 0).template load<Inputs>(call, [](int) { return 0.0f; }, first);
+      for (int vector = 0; vector < dense_vectors; ++vector) {
+        const SharingBatch<Inputs::kCount, N, U> whole{batch<U, true>(at, vector), first};
+        whole.template prefetch<Inputs>(call, [&](int t) { return ahead[t]; });
+        visit(vector, whole);
+      }
     }
     for (int vector = dense_vectors; vector < vectors; ++vector) visit(vector, batch<U, false>(at, vector));
   }
