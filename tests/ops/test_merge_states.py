@@ -69,6 +69,14 @@ def test_any_shape_stride_dtype_and_base(device, backend):
     check(draw, [1031, 2], 16, 0)
 
 
+@pytest.mark.parametrize("shape", [(5, 33, 1), (101, 2, 48)], ids=["a weight each", "shared weights"])
+def test_adjacent_values_get_their_own_weights(device, native_only, shape):
+    draw = Draw(0, device)
+    values, lse = draw.normal(*shape), draw.normal(*shape[:-1])
+    expected = references.merge_states(exact(values), exact(lse), 0, "e")
+    assert_value(vc.merge_states(values, lse)[0], expected[0])
+
+
 @on_ranks(1, 2, 3, 4, 8)
 def test_one_state_on_each_rank(device):
     draw = Draw(0, device)
