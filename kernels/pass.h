@@ -110,6 +110,11 @@ struct Types {
     return sizes[index];
   }
 
+  // An address in the tensor of that index, counted in its elements.
+  static VC_INLINE uintptr_t in_elements(int index, const void* address) {
+    return reinterpret_cast<uintptr_t>(address) / bytes(index);
+  }
+
   static constexpr bool kAnyUniform = (std::is_same_v<Ts, uniform> || ...);
 
   static constexpr bool is_uniform(int index) {

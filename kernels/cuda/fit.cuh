@@ -47,7 +47,7 @@ struct Fit {
     return true;
   }
 
-  uint64_t start(int t) const { return reinterpret_cast<uintptr_t>(call.tensors[t]) / All::bytes(t); }
+  uint64_t start(int t) const { return All::in_elements(t, call.tensors[t]); }
 
   bool offsets_fit(int pack, int first, uint64_t lead_start, const vc_strides& lead) const {
     return every(first, [&](int t) {

@@ -48,7 +48,7 @@ class Reduction {
     constexpr int P = fit.kPack;
     const bool adjacent = fit.adjacent(), aligned = fit.aligned(P);
     if constexpr (Pass::kColumns) {
-      if (layout.columns > 1) {
+      if (fit.across()) {
         if (!adjacent) return columns<1, kAligned>();
         return aligned ? columns<P, kAligned>() : columns<P, kLoose>();
       }
@@ -145,7 +145,7 @@ int64_t map(const Pass& pass, const vc_layout& layout, const vc_call& call) {
     return launch.result();
   };
   if constexpr (Pass::kColumns) {
-    if (layout.columns > 1) {
+    if (fit.across()) {
       const int64_t splits = plan_map_columns(layout);
       auto* kernel = aligned ? map_columns<Pass, P> : map_columns<Pass, 1>;
       return run(kernel, column_grid(layout, splits, aligned ? P : 1), splits);

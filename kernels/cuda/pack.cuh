@@ -45,6 +45,12 @@ VC_DEVICE float decode(f16, uint32_t word) { return __half2float(__ushort_as_hal
 VC_DEVICE float decode_high(bf16, uint32_t word) { return __uint_as_float(word & 0xffff0000u); }
 VC_DEVICE float decode_high(f16, uint32_t word) { return decode(f16{}, word >> 16); }
 
+// The 16-bit element i of a pack, from the word that holds it.
+template <class T>
+VC_DEVICE float decode_half(uint32_t word, int i) {
+  return i % 2 ? decode_high(T{}, word) : decode(T{}, word);
+}
+
 // One word: `low` alone in fp32, both in the 16-bit types.
 VC_DEVICE uint32_t encode(f32, float low, float) { return __float_as_uint(low); }
 VC_DEVICE uint32_t encode(bf16, float low, float high) {
@@ -99,7 +105,7 @@ struct Pack {
     if constexpr (sizeof(T) == 4) {
       return decode(T{}, word[i]);
     } else {
-      return i % 2 ? decode_high(T{}, word[i / 2]) : decode(T{}, word[i / 2]);
+      return decode_half<T>(word[i / 2], i);
     }
   }
 };
@@ -125,7 +131,7 @@ struct LoosePack : Pack<T, P, kLoose> {
     } else {
       const uint32_t pair =
           __funnelshift_r(this->word[i / 2], i < P - 2 ? this->word[i / 2 + 1] : last, shift);
-      return i % 2 ? decode_high(T{}, pair) : decode(T{}, pair);
+      return decode_half<T>(pair, i);
     }
   }
 };

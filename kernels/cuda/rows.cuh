@@ -33,9 +33,7 @@ struct RowWalk {
   // The line's address, in elements, in the tensor that the packs are aligned to. That is the narrowest
   // input, or beside loose inputs an output: those are all in step.
   VC_DEVICE int64_t lead(const Tensors& tensors, const int64_t (&start)[N]) const {
-    const auto address = [&](int t) {
-      return reinterpret_cast<uintptr_t>(tensors.data[t]) / All::bytes(t) + start[t];
-    };
+    const auto address = [&](int t) { return All::in_elements(t, tensors.data[t]) + start[t]; };
     if (A == kLoose && N > Inputs::kCount) return tensors.data[N - 1] ? address(N - 1) : address(N - 2);
     return address(Inputs::narrowest());
   }

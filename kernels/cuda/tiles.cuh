@@ -87,7 +87,7 @@ struct Tile {
     rows = least(plan.rows, layout.size[0] - in_run), first_line = run * layout.size[0] + in_run;
     locate(layout, first_line, start);
     VC_EACH(t, N) {
-      const uintptr_t address = reinterpret_cast<uintptr_t>(tensors.data[t]) / All::bytes(t) + start[t];
+      const uintptr_t address = All::in_elements(t, tensors.data[t]) + start[t];
       origin[t] = plan.region[t] + address % (128 / All::bytes(t)) / P * P;
     }
   }
