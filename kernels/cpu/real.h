@@ -9,6 +9,7 @@ namespace vc {
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
+constexpr int kCurrentRounding = 4;  // the last argument of AVX-512's builtins
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 #else
@@ -72,7 +73,7 @@ VC_INLINE Real smaller(Real kept, Real x) { return x < kept ? x : kept; }
 
 VC_INLINE Real fma(Real a, Real b, Real c) {
 #if defined(__AVX512F__)
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, /* the current rounding mode */ 4);
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, kCurrentRounding);
 #elif defined(__AVX2__) && defined(__FMA__)
   return __builtin_ia32_vfmaddps256(a, b, c);
 #else
@@ -88,15 +89,28 @@ VC_INLINE Real polynomial(Real x, float highest, Rest... rest) {
   return sum;
 }
 
-// Within 2 ulp. Results under 2^-126.5 are 0, and those over 2^127.5 are inf.
+// 2^x for x in [-1/2, 1/2].
+VC_INLINE Real exp2_fraction(Real x) {
+  return polynomial(x, 1.546144469e-4f, 1.340042818e-3f, 9.618056679e-3f, 5.550327227e-2f, 2.402265092e-1f,
+                    6.931472067e-1f, 1.0f);
+}
+
+// Within 2 ulp. Results under 2^-126.5 are 0, and those over 2^127.5 may be inf.
 VC_INLINE Real exp2(Real x) {
+#if defined(__AVX512F__)
+  constexpr int kToNearest = 8, kNotAtMost = 22;  // immediates; the comparison holds for NaN
+  const Real whole = __builtin_ia32_rndscaleps_mask(x, kToNearest, x, -1, kCurrentRounding);
+  // Lanes that underflow are masked, since subnormal results are slow.
+  const auto kept = __builtin_ia32_cmpps512_mask(x, splat(-126.5f), kNotAtMost, -1, kCurrentRounding);
+  // For x = inf the fraction is NaN, which this instruction still scales to inf.
+  return __builtin_ia32_scalefps512_mask(exp2_fraction(x - whole), whole, Real{}, kept, kCurrentRounding);
+#else
   x = smaller(larger(x, splat(-127.0f)), splat(128.0f));
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
   const float magic = 12582912.0f + 127.0f;
-  const Real shifted = x + magic, fraction = x - (shifted - magic);
-  const Real power = polynomial(fraction, 1.546144469e-4f, 1.340042818e-3f, 9.618056679e-3f, 5.550327227e-2f,
-                                2.402265092e-1f, 6.931472067e-1f, 1.0f);
-  return power * Real(Bits(shifted) << 23);
+  const Real shifted = x + magic;
+  return exp2_fraction(x - (shifted - magic)) * Real(Bits(shifted) << 23);
+#endif
 }
 
 // Writes x as 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and returns log(m).
