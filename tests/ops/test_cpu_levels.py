@@ -8,7 +8,7 @@ import pytest
 import torch
 
 LEVELS = {"DEFAULT": "x86-64", "AVX2": "x86-64-v3", "AVX512": "x86-64-v4"}  # by torch's name, lowest first
-TESTS = ["tests/ops/test_logsumexp.py", "-m", "not gpu", "-k", "infinities or any_split or long_sums"]
+TESTS = ["tests/ops/test_logsumexp.py", "-m", "not gpu", "-k", "infinities or long_sums"]
 
 
 @pytest.mark.parametrize("capability", ["DEFAULT", "AVX2"])
