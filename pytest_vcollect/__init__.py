@@ -4,6 +4,8 @@ pytest loads it in every project, so it lies outside the ``vcollect`` package, a
 a marked test. A real rank imports it before pytest starts, hence PYTEST_DONT_REWRITE.
 """
 
+import sys
+
 import pytest
 
 from pytest_vcollect import _mark, _real, _virtual
@@ -25,3 +27,10 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(trylast=True)  # so that the number of ranks ends the test's id
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     _mark.parametrize(metafunc)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup() -> None:
+    """vcollect warns once for each line. Each test starts afresh, so that their order does not matter."""
+    if record := sys.modules.get("vcollect._warnings"):
+        record.forget()

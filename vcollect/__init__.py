@@ -15,12 +15,26 @@ from vcollect._ops.merge_states import all_merge_states, merge_states
 from vcollect._ops.slices import replicate, shard, unshard
 from vcollect._ranks.checks import checked
 from vcollect._ranks.sharding import Sharding, shard_range
+from vcollect._warnings import (
+    FallbackWarning,
+    GradientWarning,
+    ShardingWarning,
+    ToleranceWarning,
+    VcollectWarning,
+    VirtualRankWarning,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FallbackWarning",
+    "GradientWarning",
     "Sharding",
+    "ShardingWarning",
     "TokenStats",
+    "ToleranceWarning",
+    "VcollectWarning",
+    "VirtualRankWarning",
     "all_logsumexp",
     "all_merge_states",
     "checked",

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from vcollect import VirtualRankWarning
 from vcollect.virtual import run
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -16,7 +17,7 @@ def warned(fn, text):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         results = run(fn, 2)
-    (warning,) = (each for each in caught if each.category is RuntimeWarning)
+    (warning,) = (each for each in caught if each.category is VirtualRankWarning)
     assert text in str(warning.message)
     assert warning.filename == __file__
     return results

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from vcollect._warnings import VirtualRankWarning, warn_once
+
 from . import _torch_internals
 from ._call import Call
-
-# By file, what Python has shown already: all ranks and steps together warn once per line.
-_shown: dict[str, dict[Any, Any]] = defaultdict(dict)
 
 
 def check_arguments(call: Call) -> None:
@@ -23,13 +19,21 @@ def check_arguments(call: Call) -> None:
     inputs = () if share.name == "reduce_scatter" else share.inputs
     outputs = () if share.name == "all_gather" else share.outputs
     if not all(map(_is_contiguous, (*inputs, *outputs))):
-        _warn(call, "got a non-contiguous tensor. Real backends reject it, or use the wrong elements")
+        _warn(
+            call,
+            "got a non-contiguous tensor. Real backends reject it, or use the wrong elements",
+            "Pass a contiguous copy",
+        )
     if share.terms.get("op") in ("MIN", "MAX"):
         with _torch_internals.Unobserved():
             # Looking at a tensor on the GPU would make the host wait.
             found = any(t.is_cpu and t.is_floating_point() and t.isnan().any() for t in call.sent.tensors)
         if found:
-            _warn(call, f"got a NaN, which real backends can drop in ReduceOp.{share.terms['op']}")
+            _warn(
+                call,
+                f"got a NaN, which real backends can drop in ReduceOp.{share.terms['op']}",
+                "Reduce `isnan()` separately, or use `nan_to_num` first",
+            )
 
 
 def check_layouts(calls: Sequence[Call]) -> None:
@@ -42,6 +46,7 @@ def check_layouts(calls: Sequence[Call]) -> None:
             _warn(
                 calls[plain.index(False)],
                 "got a channels-last tensor on some ranks only. Real backends pair the wrong elements",
+                "Give it one memory format on all ranks",
             )
 
 
@@ -63,7 +68,11 @@ class InputWatch:
         with _torch_internals.Unobserved():
             intact = all(map(_same_bits, inputs, call.sent.open()))
         if not intact:
-            _warn(call, "had its input changed before wait(). Real backends may send the old or new values")
+            _warn(
+                call,
+                "had its input changed before wait(). Real backends may send the old or new values",
+                "Wait first, or pass a copy",
+            )
 
 
 def _is_contiguous(tensor: Tensor) -> bool:
@@ -83,9 +92,7 @@ def _bytes(contiguous: Tensor) -> Tensor:
     return contiguous.view(-1).view(torch.uint8)
 
 
-def _warn(call: Call, problem: str) -> None:
+def _warn(call: Call, problem: str, remedy: str) -> None:
     file, _, line = call.site.rpartition(":")
-    file, number = (file, int(line)) if line.isdigit() else (call.site, 0)
-    warnings.warn_explicit(
-        f"{call.share.name} {problem}", RuntimeWarning, file, number, registry=_shown[file]
-    )
+    site = (file, int(line)) if line.isdigit() else (call.site, 0)
+    warn_once(f"{call.share.name} {problem}. {remedy}", VirtualRankWarning, site)

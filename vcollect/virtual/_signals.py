@@ -8,10 +8,11 @@ import functools
 import os
 import signal
 import threading
-import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from vcollect._warnings import VirtualRankWarning, warn_once
 
 from ._scheduler import Rank, current_rank
 from ._slot import patched
@@ -51,7 +52,10 @@ class Signals:
         if rank is None or _on_main_thread() or isinstance(getattr(handler, "__self__", None), bdb.Bdb):
             return _set_handler(number, handler)
         if number not in _FORWARDED and callable(handler):
-            warnings.warn(f"virtual ranks do not call handlers of signal {number}", stacklevel=2)
+            warn_once(
+                f"virtual ranks do not call handlers of signal {number}. Use torchrun if the job needs it",
+                VirtualRankWarning,
+            )
         handlers = self._handlers.setdefault(number, {})
         previous = handlers.pop(
             rank, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
