@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from vcollect._tracing import run_while_compiling
+
 
 class VcollectWarning(RuntimeWarning):
     """The base of all of vcollect's warnings."""
@@ -38,6 +40,7 @@ _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__
 _given: set[tuple[str, Site]] = set()
 
 
+@run_while_compiling
 def warn_once(message: str, category: type[VcollectWarning], site: Site | None = None) -> None:
     """Warns at `site`, by default the caller's line, unless this message has been given there already.
 

@@ -62,6 +62,10 @@ def test_a_bad_argument_is_named(call, error, message):
         call()
 
 
+def my_shard(device):
+    return X.to(device) + dist.get_rank()
+
+
 def assert_fault(loss, x, message, *, here=True):
     """`loss(x)` raises under checks and on the CPU, and gives NaN on a GPU. Returns the gradient there."""
     x = x.clone().requires_grad_()
@@ -78,7 +82,7 @@ def assert_fault(loss, x, message, *, here=True):
 
 @on_ranks(1, 2, 4)
 def test_a_label_out_of_range_reaches_every_rank(device):
-    x = X.to(device)
+    x = my_shard(device)
     for batch, vocab in meshes():
         sharding, here = (
             vc.Sharding(vocab=vocab, batch=batch, grad_sync="sum", vocab_size=4 * vocab.size() - 1),
@@ -97,7 +101,7 @@ def test_a_label_out_of_range_reaches_every_rank(device):
 
 @on_ranks(1, 2)
 def test_a_bad_row_leaves_the_results_of_other_rows(device):
-    sharding, x = vc.Sharding(vocab=dist.group.WORLD), X.to(device)
+    sharding, x = vc.Sharding(vocab=dist.group.WORLD), my_shard(device)
     for loss, message in [
         (lambda x: vc.token_stats(x, Y.to(device) * 50 % 150, sharding=sharding).entropy, "target is 50"),
         (
@@ -125,7 +129,7 @@ def test_a_bad_row_leaves_the_results_of_other_rows(device):
 
 @on_ranks(2, 3)
 def test_shards_that_do_not_tile_are_detected(device):
-    world, x, labels = dist.group.WORLD, X.to(device), Y.to(device) * 0
+    world, x, labels = dist.group.WORLD, my_shard(device), Y.to(device) * 0
     uneven, short = (
         x[:, : 4 - dist.get_rank()],
         vc.Sharding(vocab=world, vocab_size=4 * world.size() + 1, vocab_start=4 * world.rank()),
@@ -152,7 +156,7 @@ def test_a_denominator_of_0_is_a_fault_while_rows_count(device, backend):
 
 @on_ranks(2, 4)
 def test_checked_raises_on_every_rank_for_one_ranks_mistake(device):
-    x, y, last = X.to(device), Y.to(device), dist.get_world_size() - 1
+    x, y, last = my_shard(device), Y.to(device), dist.get_world_size() - 1
     odd = dist.get_rank() == last
     for batch, vocab in meshes():
         s = vc.Sharding(vocab=vocab, batch=batch, grad_sync="sum")
@@ -199,7 +203,7 @@ def test_default_starts_that_tile_out_of_order_are_detected(device):
 
 @on_ranks(2)
 def test_ranks_that_disagree_on_whether_a_row_counts_get_no_number(device):
-    x, sharding = X.to(device), vc.Sharding(vocab=dist.group.WORLD)
+    x, sharding = my_shard(device), vc.Sharding(vocab=dist.group.WORLD)
     counts = torch.tensor([True, dist.get_rank() == 0, True], device=device)
     for loss in (
         lambda x: vc.kl_div_with_logits(x, x.detach() * 2, mask=counts, sharding=sharding),

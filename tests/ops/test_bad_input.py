@@ -148,7 +148,7 @@ def test_virtual_ranks_inherit_checks():
 
 @on_ranks(4)
 def test_shards_that_do_not_tile_give_no_plausible_number(device):
-    x = X.to(device).clone().requires_grad_()
+    x = (X.to(device) + dist.get_rank()).requires_grad_()
     for batch, vocab in list(meshes())[:2]:
         start = 4 * vocab.rank() - (dist.get_rank() == 3)
         sharding = vc.Sharding(

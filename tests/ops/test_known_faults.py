@@ -159,3 +159,22 @@ def test_a_base_2_lse_is_merged_in_base_2(device, backend):
         torch.tensor([[0.0], [10]], device=device), torch.tensor([1.0, 3], device=device), base="2"
     )
     assert (values.item(), lse.item()) == pytest.approx((8, 3.321928095), rel=1e-6)
+
+
+def test_an_argument_that_equals_a_valid_one_is_refused_after_that_one_too(native_only):
+    x = torch.zeros(2, 3)
+    for valid, equal in ((1, 1.0), (1, True), ((0, 1), (0, 1.0))):
+        vc.logsumexp(x, valid)
+        with pytest.raises(TypeError, match="dim"):
+            vc.logsumexp(x, equal)
+
+
+@pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
+@pytest.mark.parametrize("reduction", ["batchmean", "mean", "sum"])
+def test_kl_div_of_no_rows_is_torchs(device, backend, reduction):
+    empty = torch.zeros(0, 5, device=device)
+    expected = {"batchmean": torch.nan, "mean": torch.nan, "sum": 0}[reduction]
+    assert vc.kl_div(empty, empty, reduction=reduction).item() == pytest.approx(expected, nan_ok=True)
+    assert torch.nn.functional.kl_div(empty, empty, reduction=reduction).item() == pytest.approx(
+        expected, nan_ok=True
+    )

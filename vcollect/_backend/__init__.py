@@ -1,8 +1,8 @@
 """Runs the kernels on one rank's tensors. Nothing here knows about ranks or autograd.
 
 A kernel has one reduction and any number of maps. The inputs of a pass share one shape and may have any
-strides. A *row* is what is left when `dims` are reduced. `row_data` are contiguous tensors with one entry for
-each row, and `options` are numbers; the kernel's header says what they mean.
+strides. A *row* is what is left when `dims` are reduced. `row_data` are tensors with one entry for each
+row, and `options` are numbers; the kernel's header says what they mean.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,11 @@ from vcollect._backend import build, eager, native, operators, shortcuts
 from vcollect._backend.kernels import KERNELS, Options, RowData, Tensors, state_dtype
 from vcollect._backend.layout import result_shape
 from vcollect._backend.selection import backend_name
-from vcollect._backend.torch_private import in_forward_ad, is_traced, needs_dispatcher
+from vcollect._tracing import needs_dispatcher
 
 __all__ = [
     "KERNELS",
     "backend_name",
-    "in_forward_ad",
-    "is_traced",
     "map",
     "merge",
     "read_all",

@@ -1,6 +1,7 @@
 """Runs a pass on real tensors: natively where there is a plan for it, and otherwise in plain torch.
 
-The package's `reduce`, `merge` and `map` document the arguments.
+Every tensor passes through `memory` here, whether it comes straight from an operation or from torch's
+dispatcher. The package's `reduce`, `merge` and `map` document the arguments.
 """
 
 import ctypes
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vcollect._backend import native, plain
+from vcollect._backend import memory, native, plain
 from vcollect._backend.kernels import KERNELS, Options, Reduced, RowData, Tensors
 from vcollect._backend.layout import result_shape
 from vcollect._backend.selection import setting
@@ -54,6 +55,7 @@ def reduce(
     brief: bool,
     to_sum: bool = False,
 ) -> Reduced:
+    inputs, row_data = memory.operands(inputs, row_data)
     first = inputs[0]
     plan = native.plan(kernel, "reduce", inputs, dims)
     if plan is None:
@@ -76,7 +78,7 @@ def merge(
     options: Options,
     dtype: torch.dtype | None,
 ) -> Reduced:
-    states = states.contiguous()
+    states = memory.readable(states).contiguous()
     kept = states.shape[1:-1]
     plan = native.merge_plan(kernel, input_dtypes, states.device, setting(), len(states), kept.numel())
     if plan is None:
@@ -97,6 +99,7 @@ def map(
     width: int | None,
     overwrite: bool = False,
 ) -> list[torch.Tensor | None]:
+    inputs, row_data = memory.operands(inputs, row_data)
     results = outputs = allocate_outputs(inputs, dtypes, overwrite)
     if width is not None:
         for padded in results:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from vcollect._backend import native
+from vcollect._backend import memory, native
 from vcollect._backend.kernels import Options
 from vcollect._backend.selection import setting
-from vcollect._backend.torch_private import in_forward_ad, needs_dispatcher
+from vcollect._tracing import in_forward_ad, needs_dispatcher
 
 _CAPACITY = 4096
 _SMALL = 1 << 16  # elements of the result
@@ -34,18 +34,19 @@ def attempt(
 ) -> tuple[torch.Tensor | None, Hashable]:
     """The result if an equal call was remembered, and otherwise the key to `remember` this one under.
 
-    `call` is the operation's name and options. The key is None if anything has to watch the call.
+    `call` is the operation's name and options, with no tuples among them. The key is None if anything has to
+    watch the call.
     """
     if needs_dispatcher(inputs) or in_forward_ad():
         return None, None
-    key = (*call, setting())
+    key = (*call, *map(type, call), setting())  # 1, 1.0 and True are equal, but not all are valid
     try:
         for x in inputs:
-            if x.requires_grad and torch.is_grad_enabled():
+            if (x.requires_grad and torch.is_grad_enabled()) or not memory.is_readable(x):
                 return None, None
             key += (x.shape, x.stride(), x.dtype, x.device)
         shortcut = _known.get(key)
-    except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides
+    except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides or memory
         return None, None
     if shortcut is None:
         return None, key

@@ -5,6 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from vcollect import _tracing
+
+from .autograd import NO_TRANSFORMS
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FLOAT_NAMES = "float32, bfloat16, float16 or float64"
 
@@ -18,9 +22,18 @@ def tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__}; expected a tensor")
     if is_dtensor(value):
-        raise TypeError(f"{name} is a DTensor; expected an ordinary tensor here, such as its to_local()")
+        raise TypeError(
+            f"{name} is a DTensor; expected an ordinary tensor here: its full_tensor() for the whole of it, "
+            "or its to_local() for this rank's part alone"
+        )
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
+    if _tracing.in_transform() and _tracing.is_batched(value):
+        raise NotImplementedError(NO_TRANSFORMS)
+    if _tracing.in_jit_trace():
+        raise NotImplementedError(
+            "vcollect does not support torch.jit.trace. Use torch.compile or torch.export"
+        )
 
 
 def floating(name: str, value: torch.Tensor) -> None:

@@ -1,17 +1,71 @@
 """What every operation's autograd.Function shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from vcollect import _backend as backend
+from vcollect import _tracing
+
+from .traced_graphs import forward_only
+
+NO_TRANSFORMS = (
+    "vcollect does not support the transforms of torch.func, such as grad, vmap, jvp and jacrev. Use "
+    "backward() or torch.autograd.grad for gradients, and leading dimensions in place of vmap"
+)
 
 
-def is_recorded(first: torch.Tensor, second: torch.Tensor | None = None) -> bool:
-    """Whether autograd has to see the call. If not, skipping the Function saves a third of a small call."""
-    wanted = first.requires_grad or (second is not None and second.requires_grad)
-    return (wanted and torch.is_grad_enabled()) or backend.in_forward_ad()
+def is_recorded(*inputs: torch.Tensor | None) -> bool:
+    """Whether autograd has to see a call with these inputs."""
+    if torch.is_grad_enabled():
+        for x in inputs:
+            if x is not None and x.requires_grad:
+                return True
+    return _tracing.in_forward_ad()
+
+
+def apply(
+    function: type[torch.autograd.Function],
+    inputs: Sequence[torch.Tensor | None],
+    *options: object,
+    without_gradient: Callable[[], Any] | None = None,
+) -> Any:
+    """Runs an operation as `function.apply(*inputs, *options)`, where only `inputs` are differentiable.
+
+    If no gradient is needed, `without_gradient()` gives the same result, and saves a third of a small call.
+    """
+    recorded = without_gradient is None or is_recorded(*inputs)
+    if _tracing.in_transform() or _tracing.in_forward_ad():
+        _refuse_transforms(recorded, inputs)
+    result = without_gradient() if without_gradient and not recorded else function.apply(*inputs, *options)
+    if not _tracing.loses_backward():
+        return result
+    present = [x for x in inputs if x is not None]
+    if isinstance(result, tuple):
+        return tuple([forward_only(each, present) for each in result])
+    return forward_only(result, present)
+
+
+def _refuse_transforms(recorded: bool, inputs: Sequence[torch.Tensor | None]) -> None:
+    """Torch would raise too, but with advice for the author of a Function or an operator."""
+    if _tracing.in_transform():
+        if recorded:
+            raise NotImplementedError(NO_TRANSFORMS)
+    elif any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+        raise NotImplementedError(
+            "vcollect does not support forward-mode differentiation (jvp). Use backward() instead"
+        )
+
+
+def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
+    """`ctx.save_for_backward`, for a backward that `first_order` wraps."""
+    if torch.compiler.is_compiling():
+        ctx.save_for_backward(*tensors)
+        return
+    # A teacher or a rollout often runs under inference mode, whose tensors autograd does not keep.
+    ctx.save_for_backward(*[x.clone() if x is not None and x.is_inference() else x for x in tensors])
+    ctx.saved_as = [None if x is None else (x.shape, x.dtype, x.device) for x in tensors]
 
 
 def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
@@ -21,8 +75,11 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
     and a gradient penalty would then silently contribute nothing.
     """
 
-    def wrapped(ctx: Any, *upstream: torch.Tensor | None) -> tuple[Any, ...]:
+    def wrapped(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
+        if not torch.compiler.is_compiling():
+            saved = [_as_saved(x, ctx.saved_as[index]) for index, x in enumerate(saved)]
+            upstream = tuple([_single_and_dense(gradient) for gradient in upstream])
         if not torch.is_grad_enabled():
             return backward(ctx, saved, *upstream)
         with torch.no_grad():
@@ -32,11 +89,33 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
     return wrapped
 
 
+def _as_saved(x: torch.Tensor | None, saved_as: tuple[torch.Size, torch.dtype, torch.device]) -> Any:
+    """Autograd does not check what a saved-tensors hook returns, and a kernel would misread another dtype."""
+    if x is None or ((x.shape, x.dtype, x.device) == saved_as and x.layout is torch.strided):
+        return x
+    shape, dtype, device = saved_as
+    if x.shape != shape:
+        raise RuntimeError(
+            f"a tensor that vcollect saved for backward had shape {tuple(shape)}, and now has "
+            f"{tuple(x.shape)}. A saved-tensors hook, or an assignment to its .data, has to keep the shape"
+        )
+    return x.to_dense().to(device, dtype)
+
+
+def _single_and_dense(upstream: torch.Tensor) -> torch.Tensor:
+    if _tracing.is_batched(upstream):
+        raise NotImplementedError(
+            "vcollect does not support batched gradients (is_grads_batched, vectorize or vmap over "
+            "backward). Call backward once for each upstream gradient"
+        )
+    return upstream if upstream.layout is torch.strided else upstream.to_dense()
+
+
 def as_row_data(upstream: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
     """An upstream gradient for a kernel, and its stride: 0 if it is one number, as after `.sum()`."""
     if upstream.numel() > 1 and not torch.compiler.is_compiling() and not any(upstream.stride()):
-        return upstream.as_strided((1,), (1,)).to(dtype), 0
-    return upstream.to(dtype).contiguous(), 1
+        return upstream[(0,) * upstream.ndim].to(dtype), 0
+    return upstream.to(dtype), 1
 
 
 class _Final(torch.autograd.Function):

@@ -69,6 +69,8 @@ def run(
         check_all,
         lambda found: facts(found, tensors, tensors[0].shape[:-1], sharding),
     )
+    for argument, x in logits.items():
+        checks.expect_shards(argument, x, (-1,), mesh[0])
     return class_loss.compute(checked.call, tensors, checked.selector, checked.denominator)
 
 
@@ -105,7 +107,7 @@ def check(
         selector = _labels(selector, shape, like)
     elif selector is not None:
         selector = _mask(selector, shape, like)
-    call = Call(loss, reduction, dtype, columns, vocab, batch, gradient_scale(sharding, batch))
+    call = Call(loss, reduction, dtype, columns, vocab, batch, gradient_scale(sharding, vocab, batch))
     return Checked(call, selector, _denominator(denominator, reduction, like, dtype))
 
 
@@ -149,14 +151,14 @@ def _labels(target: torch.Tensor | None, shape: torch.Size, like: torch.Tensor) 
     if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
         raise TypeError(f"target has dtype {target.dtype}; expected integer class ids")
     _per_row("target", target, shape, like)
-    return target.long().contiguous()
+    return target.long()
 
 
 def _mask(mask: torch.Tensor, shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
     _per_row("mask", mask, shape, like)
     if mask.dtype is torch.bool:
-        return mask.to(torch.uint8).contiguous()
-    return ((mask != 0).to(torch.uint8) * 2 - (mask == 1).to(torch.uint8)).contiguous()
+        return mask.to(torch.uint8)
+    return (mask != 0).to(torch.uint8) * 2 - (mask == 1).to(torch.uint8)
 
 
 def _denominator(

@@ -3,7 +3,7 @@
 A `Loss` says what to compute, and `compute` does the rest. `rows`, `finish` and `gradients` are its steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,9 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives, groups
-from vcollect._ranks.columns import Columns, gather_with_columns
+from vcollect._ranks.columns import Columns, Coverage, gather_with_columns
 
-from .autograd import as_row_data, first_order, is_recorded
+from .autograd import apply, as_row_data, first_order, save
 from .exchange import raises_on_data
 
 
@@ -66,8 +66,8 @@ class Rows(NamedTuple):
 
     After `to_sum`, it may be [values, fewer], with the same sums."""
     states: list[torch.Tensor]
-    tiling: Callable[[], str | None] | None
-    """If the shards' columns travelled, says what is wrong with them. It waits for the device."""
+    coverage: Coverage | None
+    """The columns of each rank of `vocab`, if they travelled."""
 
 
 def compute(
@@ -78,9 +78,14 @@ def compute(
 ) -> tuple[torch.Tensor, ...]:
     """The results for this rank's logits, with autograd. `selector` holds the labels or the mask."""
     first, second = logits[0], logits[1] if len(logits) > 1 else None
-    if is_recorded(first, second):
-        return _ClassLoss.apply(first, second, selector, denominator, call)
-    return _forward(call, logits, selector, denominator)[0]
+    return apply(
+        _ClassLoss,
+        (first, second),
+        selector,
+        denominator,
+        call,
+        without_gradient=lambda: _forward(call, logits, selector, denominator)[0],
+    )
 
 
 def rows(
@@ -94,7 +99,7 @@ def rows(
     inputs = tuple(x if x.shape[-1] == width else x[..., :width] for x in _in_kernel_order(loss, logits))
     needs_columns = loss.ignore_index is not None or call.columns.vocab_size is not None
     states: list[torch.Tensor] = []
-    tiling = None
+    coverage = None
     for kernel in loss.stages:
         dtype = call.dtype if kernel == loss.stages[-1] else None
         values, state = backend.reduce(
@@ -110,18 +115,18 @@ def rows(
         )
         if call.vocab is not None:
             if needs_columns and not states:
-                gathered, tiling = gather_with_columns(state, call.columns, call.vocab)
+                gathered, coverage = gather_with_columns(state, call.columns, call.vocab)
             else:
                 gathered = collectives.gather(state, call.vocab)
             values, state = backend.merge(kernel, gathered, inputs, options=options, dtype=dtype)
         states.append(state)
-    return Rows(values, states, tiling)
+    return Rows(values, states, coverage)
 
 
 def finish(
     call: Call,
     values: torch.Tensor,
-    tiling: Callable[[], str | None] | None,
+    coverage: Coverage | None,
     selector: torch.Tensor | None,
     denominator: torch.Tensor | None,
 ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
@@ -132,7 +137,7 @@ def finish(
     else:
         loss, divisor = _total(call, values, denominator)
         results = (loss,)
-    _raise_faults(call, values, tiling, selector, denominator, divisor)
+    _raise_faults(call, values, coverage, selector, denominator, divisor)
     return results, divisor
 
 
@@ -191,7 +196,7 @@ def gradients(
 def _raise_faults(
     call: Call,
     values: torch.Tensor,
-    tiling: Callable[[], str | None] | None,
+    coverage: Coverage | None,
     selector: torch.Tensor | None,
     denominator: torch.Tensor | None,
     divisor: torch.Tensor | None,
@@ -199,10 +204,10 @@ def _raise_faults(
     """Raises for a fault in the data, after the last collective, so that no rank is left waiting."""
     if not raises_on_data(values):
         return
-    faulty, message = values[-1].isnan(), tiling() if tiling else None
+    faulty, message = values[-1].isnan(), None if coverage is None else coverage.error()
     if message is None and selector is not None and faulty.any():
         row = tuple(faulty.nonzero()[0].tolist())
-        message = _row_error(call, row, int(selector[row]))
+        message = _row_error(call, coverage, row, int(selector[row]))
     failed = divisor is not None and bool(divisor.isnan())
     if message is None and failed and denominator is not None and not 0 < denominator < torch.inf:
         message = f"denominator is {denominator.item()} while rows count; expected a positive number"
@@ -216,17 +221,21 @@ def _raise_faults(
         )
 
 
-def _row_error(call: Call, row: tuple[int, ...], selected: int) -> str:
+def _row_error(call: Call, coverage: Coverage | None, row: tuple[int, ...], selected: int) -> str:
     ignored = call.loss.ignore_index
     if ignored is None and selected > 1:
         return f"mask is neither 0 nor 1 in row {list(row)}"
     if ignored is None or selected == ignored:
         return f"the ranks of vocab disagree on whether row {list(row)} counts"
-    return (
-        f"target is {selected} in row {list(row)}, which is out of range"
-        f"{'' if call.vocab is None else ' or differs between the ranks of vocab'}; "
-        f"expected a class, or the ignore_index {ignored}"
-    )
+    classes = call.columns.width if coverage is None else coverage.classes()
+    found = f"target is {selected} in row {list(row)}"
+    if 0 <= selected < classes:
+        return f"{found} on this rank, but differs between the ranks of vocab; expected the same on all"
+    expected = f"one of the {classes} classes, or the ignore_index {ignored}"
+    message = f"{found}, which is out of range; expected {expected}"
+    if call.vocab is None and selected > 0:
+        message += ". If the vocabulary is split across ranks, say so with sharding=Sharding(vocab=group)"
+    return message
 
 
 def _in_kernel_order(loss: Loss, items: Sequence[Any]) -> Sequence[Any]:
@@ -240,10 +249,10 @@ def _forward(
     denominator: torch.Tensor | None,
 ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None, list[torch.Tensor]]:
     to_sum = call.reduction != "none" and call.vocab is None
-    values, states, tiling = rows(call, logits, selector, to_sum=to_sum)
+    values, states, coverage = rows(call, logits, selector, to_sum=to_sum)
     if raises_on_data(values) and values.shape[1:] != logits[0].shape[:-1] and values[-1].isnan().any():
         values = rows(call, logits, selector).values  # for the error to name the row
-    return *finish(call, values, tiling, selector, denominator), states
+    return *finish(call, values, coverage, selector, denominator), states
 
 
 class _ClassLoss(torch.autograd.Function):
@@ -259,7 +268,7 @@ class _ClassLoss(torch.autograd.Function):
         results, divisor, states = _forward(
             call, [first] if second is None else [first, second], selector, denominator
         )
-        ctx.save_for_backward(first, second, selector, divisor, *states)
+        save(ctx, first, second, selector, divisor, *states)
         ctx.call = call
         ctx.checked = checks.mesh_to_check(call.vocab, None if divisor is None else call.batch)
         return results

@@ -121,9 +121,10 @@ class Split:
             _check_outer(name, first, outer, batch)
             batch = outer
         start = None if vocab is None else range_of(first.shape[-1], vocab.rank(), vocab.size())[0]
-        return dataclasses.replace(
-            given, vocab=vocab, batch=batch, vocab_start=start, grad_sync=given.grad_sync or "sum"
-        )
+        # A mesh that splits the rows explains "mean", also where this call has no use for that split.
+        unused = batch is None and any(dim in range(first.ndim - 1) for dim in self._dims)
+        grad_sync = "sum" if unused else given.grad_sync or "sum"
+        return dataclasses.replace(given, vocab=vocab, batch=batch, vocab_start=start, grad_sync=grad_sync)
 
     def replicated(self, local: torch.Tensor) -> torch.Tensor:
         return _wrap(local, self._first, [None] * len(self._dims), local.shape)

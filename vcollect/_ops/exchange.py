@@ -6,6 +6,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
+from vcollect import _tracing
 from vcollect._backend.kernels import Options
 from vcollect._ranks import checks, collectives
 
@@ -15,7 +16,7 @@ GATHER_LIMIT = 1 << 18
 
 def raises_on_data(result: torch.Tensor) -> bool:
     """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU."""
-    return checks.active() or (result.device.type == "cpu" and not backend.is_traced(result))
+    return checks.active() or (result.device.type == "cpu" and not _tracing.is_traced(result))
 
 
 def is_large(state: torch.Tensor, group: ProcessGroup) -> bool:

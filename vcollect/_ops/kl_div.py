@@ -8,11 +8,11 @@ import torch
 from vcollect import _backend as backend
 from vcollect._backend import shortcuts
 from vcollect._ranks import checks, collectives
-from vcollect._ranks.columns import tile, tiling_error
+from vcollect._ranks.columns import Coverage
 from vcollect._ranks.sharding import Sharding
 
 from . import arguments, dtensors
-from .autograd import first_order, is_recorded
+from .autograd import apply, first_order, save
 from .exchange import raises_on_data
 from .kl_div_arguments import Call, prepare, restore_padding
 
@@ -59,7 +59,7 @@ def kl_div(
         )
         return split.pointwise(value) if reduction == "none" else split.replicated(value)
     x, t, call = prepare("kl_div", input, target, reduction, log_target, log_input, sharding)
-    value = _KlDiv.apply(x, t, call) if is_recorded(x, t) else _forward(x, t, call)[0]
+    value = apply(_KlDiv, (x, t), call, without_gradient=lambda: _forward(x, t, call)[0])
     if key is not None and reduction != "none" and input.shape == target.shape:
         shortcuts.remember(key, "kl_div", (x, t), call.dims, (log_input, log_target, call.divisor), value)
     return restore_padding(value, call)
@@ -91,20 +91,18 @@ def sum_across(
             sums[3 + 2 * vocab.rank()].fill_(columns.width)
         sums = collectives.total(sums, vocab)
         if columns is not None:
-            starts, widths = sums[2::2], sums[3::2]
-            fits = tile(starts, widths, columns)
-            if raises and not fits:
-                fault = ValueError(tiling_error(starts, widths, columns.vocab_size, vocab))
-            sums = torch.where(fits, sums[:2], torch.nan)
+            coverage = Coverage(sums[2::2], sums[3::2], columns, vocab)
+            fault = coverage.error() if raises else None
+            sums = torch.where(coverage.fits(), sums[:2], torch.nan)
     if call.batch is not None:
         sums = collectives.total(sums, call.batch)
     if raises and sums[1].isnan():
-        raise fault or ValueError("the shards do not tile the vocabulary on another rank of batch")
+        raise ValueError(fault or "the shards do not tile the vocabulary on another rank of batch")
     divisor = sums[1] * 0 + 1 if call.reduction == "sum" else sums[1]
     return (sums[0] / divisor).to(call.dtype), divisor
 
 
-def check_tiling(call: Call, device: torch.device, *, may_wait: bool = False) -> torch.Tensor | None:
+def check_coverage(call: Call, device: torch.device, *, may_wait: bool = False) -> torch.Tensor | None:
     """For pointwise terms: 1, or NaN if the shards do not tile. None if their columns do not matter."""
     if call.vocab is None or call.columns is None:
         return None
@@ -117,7 +115,7 @@ def _forward(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The value, and the divisor if only the device knows it."""
     if call.reduction == "none":
-        value, tiled = terms(input, target, call), check_tiling(call, input.device)
+        value, tiled = terms(input, target, call), check_coverage(call, input.device)
         return value if tiled is None else value.mul_(tiled), tiled
     if call.vocab is None and call.batch is None:
         return local_sum(input, target, call, call.divisor), None
@@ -128,7 +126,7 @@ class _KlDiv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, target: torch.Tensor, call: Call) -> torch.Tensor:
         value, divisor = _forward(input, target, call)
-        ctx.save_for_backward(input, target, divisor)
+        save(ctx, input, target, divisor)
         ctx.call = call
         ctx.checked = () if call.reduction == "none" else checks.mesh_to_check(call.vocab, call.batch)
         return value

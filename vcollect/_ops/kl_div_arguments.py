@@ -57,7 +57,10 @@ def prepare(
 
     if sharding is None:
         return check()
-    return checks.validate(operation, mesh, input, check, lambda found: _facts(*found, sharding))
+    prepared = checks.validate(operation, mesh, input, check, lambda found: _facts(*found, sharding))
+    checks.expect_shards("input", input, (-1,), mesh[0])
+    checks.expect_shards("target", target, (-1,), mesh[0])
+    return prepared
 
 
 def check_options(reduction: str, log_target: bool, log_input: bool) -> None:
@@ -135,7 +138,9 @@ def _check_shards(
     input, target, call = _check(input, target, reduction, log_target, log_input)
     # Every rank of `vocab` holds the same rows, so only the first counts them.
     repeated = reduction == "batchmean" and input.ndim > 1 and groups.rank(vocab) > 0
-    scale = 1 if reduction == "none" else gradient_scale(sharding, batch)
+    scale = gradient_scale(sharding, vocab, batch)
+    if reduction == "none":
+        scale = 1
     split = Call(*call[:5], 0 if repeated else call.divisor, vocab, batch, scale, columns, padding)
     return input, target, split
 

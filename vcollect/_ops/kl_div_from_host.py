@@ -68,7 +68,7 @@ def kl_div_from_host(
         else:
             result.permute(order)[index].copy_(kl_div.terms(chunk[0], chunk[1], part))
     if result is not None:
-        kl_div.check_tiling(call, gpu, may_wait=True)
+        kl_div.check_coverage(call, gpu, may_wait=True)
         return restore_padding(result, call)
     return kl_div.sum_across(total, call, may_wait=True)[0].cpu()
 

@@ -158,6 +158,8 @@ def _run(
         ]
 
     (call, selector, divisor), layers, rows = checks.validate(name, mesh, hidden, check, facts)
+    for prefix, (_, weight, _) in given.items():
+        checks.expect_shards(f"{prefix}weight", weight, (0,), mesh[0])
     job = linear_chunks.Job(call, layers[1:], selector, divisor, rows, reduce_hidden_grad)
     return linear_chunks.compute(job, layers[0])
 
@@ -169,6 +171,8 @@ def _check_layer(
     if bias is not None:
         named[f"{prefix}bias"] = bias
     for name, x in named.items():
+        if arguments.is_dtensor(x):
+            raise TypeError(f"{name} is a DTensor; expected an ordinary tensor. {_dtensor_advice(name)}")
         arguments.floating(name, x)
         arguments.same_device(name, x, "hidden", like)
     if (
@@ -184,6 +188,18 @@ def _check_layer(
         found = ", ".join(f"{name} has dtype {x.dtype}" for name, x in named.items())
         raise TypeError(f"{found}; expected one dtype, as F.linear does")
     return Layer(hidden, weight, bias, dtypes.pop())
+
+
+def _dtensor_advice(name: str) -> str:
+    """The placements do not tell FSDP2 from tensor parallelism, and each needs another remedy."""
+    if name.endswith("hidden"):
+        return f"Pass {name}.full_tensor()"
+    return (
+        f"Under FSDP2, make this call inside the forward of the module that owns it, or pass "
+        f'{name}.full_tensor(grad_placements=[Partial("avg")] * {name}.device_mesh.ndim), with '
+        'Sharding(batch=group, grad_sync="mean"). Under tensor parallelism, pass '
+        f"{name}.to_local(), with Sharding(vocab={name}.device_mesh, vocab_size=len({name}))"
+    )
 
 
 def _linear_dtype(x: torch.Tensor) -> torch.dtype:

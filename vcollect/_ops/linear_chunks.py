@@ -16,8 +16,9 @@ from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives
 
 from . import class_loss
-from .autograd import first_order, is_recorded
+from .autograd import apply, first_order, save
 from .class_loss import Call
+from .products import add_product
 
 
 class Layer(NamedTuple):
@@ -40,10 +41,11 @@ class Job(NamedTuple):
 
 
 def compute(job: Job, student: Layer) -> torch.Tensor:
-    if is_recorded(student.hidden) or is_recorded(student.weight, student.bias):
-        return _LinearLoss.apply(*student, job)
-    with torch.no_grad(), _no_autocast(student):
-        return _forward(job, student, None)[0]
+    def without_gradient() -> torch.Tensor:
+        with torch.no_grad(), _no_autocast(student):
+            return _forward(job, student, None)[0]
+
+    return apply(_LinearLoss, student[:3], student.dtype, job, without_gradient=without_gradient)
 
 
 class _Chunk(NamedTuple):
@@ -68,7 +70,7 @@ def _chunks(job: Job, student: Layer) -> Iterator[_Chunk]:
             rows,
             hiddens[0],
             weights[0],
-            None if job.selector is None else job.selector.view(-1)[rows],
+            None if job.selector is None else job.selector.reshape(-1)[rows],
             logits,
         )
         logits.clear()
@@ -105,23 +107,23 @@ class _Gradients:
         divisor: torch.Tensor | None,
     ) -> None:
         """Takes in a chunk, whose logits it uses up."""
-        call, (of_hidden, of_weight, of_bias) = self._call, self.totals
+        call, (grad_hidden, grad_weight, grad_bias) = self._call, self.totals
         wanted = [True, False][: len(chunk.logits)]
-        slope = class_loss.gradients(
+        grad_logits = class_loss.gradients(
             call, chunk.logits, chunk.selector, states, upstream, divisor, wanted, overwrite=True
         )[0]
-        assert slope is not None
+        assert grad_logits is not None
         first, width = chunk.rows.start == 0, call.columns.width
-        # Padding and rows that do not count may hold NaN, which a slope of 0 would not cancel.
-        if of_hidden is not None:
-            _add_product(of_hidden[chunk.rows], slope[:, :width], chunk.weight[:width], first=True)
-        if of_weight is not None:
+        # Padding and rows that do not count may hold NaN, which a gradient of 0 would not cancel.
+        if grad_hidden is not None:
+            add_product(grad_hidden[chunk.rows], grad_logits[:, :width], chunk.weight[:width], first=True)
+        if grad_weight is not None:
             hidden = chunk.hidden
             if chunk.selector is not None:
                 hidden = hidden.masked_fill((chunk.selector == (call.loss.ignore_index or 0))[:, None], 0)
-            _add_product(of_weight, slope.T, hidden, first=first)
-        if of_bias is not None:
-            (of_bias.zero_() if first else of_bias).add_(slope.sum(0, dtype=of_bias.dtype))
+            add_product(grad_weight, grad_logits.T, hidden, first=first)
+        if grad_bias is not None:
+            (grad_bias.zero_() if first else grad_bias).add_(grad_logits.sum(0, dtype=grad_bias.dtype))
 
     def finish(self, job: Job) -> list[torch.Tensor | None]:
         """The totals, after that of the hidden states has been summed across the vocabulary, in place."""
@@ -132,23 +134,10 @@ class _Gradients:
 
 def _rounded(total: torch.Tensor, scale: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """total * scale as the gradient of `like`, in one pass and with no wide copy."""
-    row_data = (scale.to(total.dtype),)
-    return backend.map("scale", "forward", (total.view(-1),), (like.dtype,), (0,), row_data=row_data)[0].view(
+    flat, factor = total.reshape(-1), scale.to(total.dtype)
+    return backend.map("scale", "forward", (flat,), (like.dtype,), (0,), row_data=(factor,))[0].view(
         like.shape
     )
-
-
-def _savable(x: torch.Tensor | None) -> torch.Tensor | None:
-    """A teacher often runs under inference mode, whose tensors autograd does not keep."""
-    return x.clone() if x is not None and x.is_inference() else x
-
-
-def _add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, first: bool) -> None:
-    """total += a @ b, in the dtype of `total`, whose contents are ignored if this is the `first` term."""
-    if a.is_cuda and a.dtype != total.dtype and a.numel() and b.numel():
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(not first), out=total)
-    else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))
 
 
 def _no_autocast(layer: Layer) -> contextlib.AbstractContextManager[object]:
@@ -172,7 +161,7 @@ def _forward(
             gradients.add(chunk, parts[-1].states, one, None)
     # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
     values = torch.cat([part.values for part in parts], 1).view(2, *student.hidden.shape[:-1])
-    (loss,), divisor = class_loss.finish(call, values, parts[0].tiling, job.selector, job.denominator)
+    (loss,), divisor = class_loss.finish(call, values, parts[0].coverage, job.selector, job.denominator)
     return loss, divisor, torch.cat([part.states[0] for part in parts])
 
 
@@ -192,10 +181,10 @@ class _LinearLoss(torch.autograd.Function):
         with _no_autocast(student):
             loss, divisor, states = _forward(job, student, gradients)
         if gradients is None:
-            kept = [states, job.selector, *[_savable(x) for teacher in job.teachers for x in teacher[:3]]]
+            kept = [states, job.selector, *[x for teacher in job.teachers for x in teacher[:3]]]
         else:
             kept = gradients.finish(job)
-        ctx.save_for_backward(hidden, weight, bias, divisor, *kept)
+        save(ctx, hidden, weight, bias, divisor, *kept)
         # Tensors stay out of ctx, where autograd would neither free them nor notice a change.
         ctx.job = job._replace(teachers=[], selector=None, denominator=None)
         ctx.dtypes = [layer.dtype for layer in (student, *job.teachers)]

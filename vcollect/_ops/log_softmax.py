@@ -11,7 +11,7 @@ from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.groups import Group
 
 from . import arguments, dtensors, logsumexp
-from .autograd import first_order, is_recorded
+from .autograd import apply, first_order, save
 
 
 def log_softmax(
@@ -39,9 +39,9 @@ def log_softmax(
         lambda: _check(x, dim, dtype),
         lambda found: logsumexp.facts(*found, dtype),
     )
-    if is_recorded(x):
-        return _LogSoftmax.apply(x, dims, ranks, dtype or x.dtype)
-    return _forward(x, dims, ranks, dtype or x.dtype)[0]
+    checks.expect_shards("x", x, dims, ranks)
+    options = dims, ranks, dtype or x.dtype
+    return apply(_LogSoftmax, (x,), *options, without_gradient=lambda: _forward(x, *options)[0])
 
 
 def _check(x: torch.Tensor, dim: int, dtype: torch.dtype | None) -> tuple[torch.Tensor, tuple[int, ...]]:
@@ -63,7 +63,7 @@ class _LogSoftmax(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype
     ) -> torch.Tensor:
         value, state = _forward(x, dims, group, dtype)
-        ctx.save_for_backward(x, state)
+        save(ctx, x, state)
         ctx.dims, ctx.group = dims, group
         return value
 

@@ -12,7 +12,7 @@ from vcollect._ranks import checks, groups
 from vcollect._ranks.groups import Group
 
 from . import arguments, dtensors
-from .autograd import as_row_data, first_order, is_recorded
+from .autograd import apply, as_row_data, first_order, is_recorded, save
 from .exchange import merge_across
 
 
@@ -46,13 +46,15 @@ def logsumexp(
         )
     key = None
     if group is None:
-        value, key = shortcuts.attempt(("logsumexp", dim, keepdim, dtype), (x,))
+        each_dim = dim if type(dim) is tuple else (dim,)
+        value, key = shortcuts.attempt(("logsumexp", keepdim, dtype, *each_dim), (x,))
         if value is not None:
             return value
     ranks = groups.optional(group)
     floats, dims = checks.validate(
         "logsumexp", (ranks,), x, lambda: _check(x, dim, keepdim, dtype), lambda found: facts(*found, dtype)
     )
+    checks.expect_shards("x", floats, dims, ranks)
     value = _run(floats, dims, ranks, dtype)
     if keepdim:
         value = value.view([1 if each in dims else size for each, size in enumerate(x.shape)])
@@ -118,9 +120,8 @@ def facts(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype | None) -> 
 def _run(
     x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype | None
 ) -> torch.Tensor:
-    if is_recorded(x):
-        return _LogSumExp.apply(x, dims, group, dtype or x.dtype)
-    return forward(x, dims, group, dtype or x.dtype, False)[0]
+    options = dims, group, dtype or x.dtype
+    return apply(_LogSumExp, (x,), *options, without_gradient=lambda: forward(x, *options, False)[0])
 
 
 def forward(
@@ -142,7 +143,7 @@ class _LogSumExp(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype
     ) -> torch.Tensor:
         value, state = forward(x, dims, group, dtype, True)
-        ctx.save_for_backward(x, state)
+        save(ctx, x, state)
         ctx.dims, ctx.checked = dims, checks.mesh_to_check(group)
         return value
 

@@ -10,9 +10,10 @@ from torch.distributed import ProcessGroup
 from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.groups import Group
+from vcollect._warnings import GradientWarning, warn_once
 
 from . import arguments, dtensors, logsumexp
-from .autograd import first_order, is_recorded
+from .autograd import apply, first_order, is_recorded, save
 from .exchange import is_large, merge_scattered
 
 
@@ -71,12 +72,18 @@ def _merge(
         lambda: _check(values, lse, dim, base),
         lambda dims: _facts(values, lse, dims, base),
     )
+    if is_recorded(values) and not is_recorded(lse):
+        warn_once(
+            "values needs a gradient and lse does not, so the gradient through the states' weights is lost. "
+            "Fused attention kernels return such an lse, and queries and keys then get wrong gradients: use "
+            "one whose lse is differentiable. If lse is a constant, pass lse.detach().requires_grad_()",
+            GradientWarning,
+        )
     call = _Call(dims, logsumexp.rate(base), ranks)
     wide = lse.to(backend.state_dtype(values.dtype, lse.dtype))
-    if is_recorded(values, lse):
-        merged, total = _MergeStates.apply(values, wide, call)
-    else:
-        merged, total, _, _ = _forward(values, wide, call, False)
+    merged, total = apply(
+        _MergeStates, (values, wide), call, without_gradient=lambda: _forward(values, wide, call, False)[:2]
+    )
     return merged, total.to(lse.dtype)
 
 
@@ -149,28 +156,32 @@ class _MergeStates(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, lse: torch.Tensor, call: _Call) -> tuple[torch.Tensor, ...]:
         merged, total, wide, state = _forward(values, lse, call, True)
-        ctx.save_for_backward(values, lse, wide, state)
+        save(ctx, values, lse, wide, state)
         ctx.call, ctx.checked = call, checks.mesh_to_check(call.group)
         return merged, total
 
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, saved: Sequence[torch.Tensor], of_merged: torch.Tensor, of_total: torch.Tensor
+        ctx: Any, saved: Sequence[torch.Tensor], grad_merged: torch.Tensor, grad_total: torch.Tensor
     ) -> tuple[Any, ...]:
         values, lse, wide, state = saved
         dims, rate, _ = ctx.call
-        checks.same_upstream("all_merge_states", ctx.checked, of_merged, of_total)
+        checks.same_upstream("all_merge_states", ctx.checked, grad_merged, grad_total)
         for dim in dims:
-            of_merged, of_total, wide = of_merged.unsqueeze(dim), of_total.unsqueeze(dim), wide.unsqueeze(dim)
-        of_merged, of_values, of_lse = of_merged.expand(values.shape), None, None
+            grad_merged, grad_total, wide = (
+                grad_merged.unsqueeze(dim),
+                grad_total.unsqueeze(dim),
+                wide.unsqueeze(dim),
+            )
+        grad_merged, grad_values, grad_lse = grad_merged.expand(values.shape), None, None
         if ctx.needs_input_grad[0]:
-            inputs = _weighted(of_merged, lse, state, dims)
-            (of_values,) = backend.map(
+            inputs = _weighted(grad_merged, lse, state, dims)
+            (grad_values,) = backend.map(
                 "weighted_sum", "terms", inputs, (values.dtype,), dims, options=(rate,)
             )
         if ctx.needs_input_grad[1]:
-            operands = (values, of_merged, wide.expand(values.shape))
+            operands = (values, grad_merged, wide.expand(values.shape))
             pull, _ = backend.reduce("centred_dot", operands, (values.ndim - 1,), dtype=lse.dtype)
             (weights,) = backend.map(
                 "logsumexp",
@@ -181,5 +192,5 @@ class _MergeStates(torch.autograd.Function):
                 row_data=(state, state.new_ones(1)),
                 options=(rate, 0),
             )
-            of_lse = torch.where(weights == 0, 0.0, weights * (pull * (rate * math.log(2)) + of_total))
-        return of_values, of_lse, None
+            grad_lse = torch.where(weights == 0, 0.0, weights * (pull * (rate * math.log(2)) + grad_total))
+        return grad_values, grad_lse, None

@@ -12,7 +12,7 @@ from vcollect._ranks.groups import Group
 from vcollect._ranks.sharding import range_of
 
 from . import arguments
-from .autograd import first_order, is_recorded
+from .autograd import apply, first_order, is_recorded
 
 
 def shard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
@@ -22,9 +22,9 @@ def shard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
     """
     ranks = groups.required(group)
     dim = checks.validate(
-        "shard", (ranks,), x, lambda: _check(x, dim), lambda found: _facts(x, found, tuple(x.shape))
+        "shard", (ranks,), x, lambda: _check(x, dim), lambda found: _facts_of_whole(x, found)
     )
-    return x if ranks is None else _Shard.apply(x, dim, ranks)
+    return x if ranks is None else apply(_Shard, (x,), dim, ranks)
 
 
 def unshard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
@@ -44,10 +44,10 @@ def unshard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
         return x
     rest = f"{x.dtype} of shape {[*x.shape[:dim], None, *x.shape[dim + 1 :]]}".replace("None", "any")
     header = torch.tensor([x.shape[dim], zlib.crc32(rest.encode())], device=x.device)
-    sizes, digests = collectives.gather(header, ranks).T.tolist()
+    sizes, digests = collectives.gather(header, ranks, sizes_agree=True).T.tolist()
     if len(set(digests)) > 1:
         raise ValueError(f"x is {rest} on this rank, but not on every rank; expected the same on all")
-    return _Unshard.apply(x, dim, sizes, ranks)
+    return apply(_Unshard, (x,), dim, sizes, ranks)
 
 
 def replicate(x: torch.Tensor, group: Group | None) -> torch.Tensor:
@@ -57,9 +57,9 @@ def replicate(x: torch.Tensor, group: Group | None) -> torch.Tensor:
     """
     ranks = groups.required(group)
     checks.validate(
-        "replicate", (ranks,), x, lambda: arguments.tensor("x", x), lambda _: _facts(x, None, tuple(x.shape))
+        "replicate", (ranks,), x, lambda: arguments.tensor("x", x), lambda _: _facts_of_whole(x, None)
     )
-    return x if ranks is None else _Replicate.apply(x, ranks)
+    return x if ranks is None else apply(_Replicate, (x,), ranks)
 
 
 def _check(x: torch.Tensor, dim: int) -> int:
@@ -77,6 +77,10 @@ def _facts(x: torch.Tensor, dim: int | None, shape: tuple[object, ...]) -> list[
             "whether x needs a gradient": is_recorded(x),
         }
     ]
+
+
+def _facts_of_whole(x: torch.Tensor, dim: int | None) -> list[checks.Facts]:
+    return [{**_facts(x, dim, tuple(x.shape))[0], "the values of x, which has to be whole on every rank": x}]
 
 
 class _Shard(torch.autograd.Function):

@@ -9,7 +9,9 @@ from typing import TypeVar
 import torch
 from torch.distributed import ProcessGroup
 
-from vcollect._ranks.headers import Facts, Mesh, exchange
+from vcollect import _tracing
+from vcollect._ranks.headers import Facts, Mesh, all_equal, exchange
+from vcollect._warnings import ShardingWarning, warn_once
 
 T = TypeVar("T")
 
@@ -75,6 +77,22 @@ def validate(
 def share_error(operation: str, mesh: Mesh, data: object, error: Exception | None) -> None:
     """Raises on every rank if any rank has an error. Every rank of the mesh calls it, or `validate`."""
     exchange(operation, mesh, data, [{} for _ in mesh], error)
+
+
+def expect_shards(name: str, x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None) -> None:
+    """With checks on, warns if x, which `group` is said to split along `dims`, is the same on every rank."""
+    if group is None or not dims or not active() or not all_equal(x, group):
+        return
+    if not x.numel() or x.is_meta or _tracing.is_traced(x):
+        return
+    # Shards that are constant along the split are equal for a good reason, as after a layer of zeros.
+    if (x.amax(dims) > x.amin(dims)).any():
+        warn_once(
+            f"{name} is identical on all the ranks that are said to split it, so each of its values is "
+            "counted once for every rank. Pass each rank its own part, as vcollect.shard gives it, or "
+            "leave out the group",
+            ShardingWarning,
+        )
 
 
 def mesh_to_check(*mesh: ProcessGroup | None) -> Mesh:

@@ -4,21 +4,45 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from vcollect import _tracing
+
 # Newer releases deprecate the second name, and torch 2.11 lacks the first.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-def gather(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
-    """Every rank's x, of one shape, stacked in rank order."""
-    stacked = x.new_empty(group.size() * x.numel())
-    _all_gather(stacked, x.contiguous().view(-1), group=group)
-    return stacked.view(group.size(), *x.shape)
+def gather(x: torch.Tensor, group: ProcessGroup, *, sizes_agree: bool = False) -> torch.Tensor:
+    """Every rank's x, of one shape, stacked in rank order.
+
+    Gloo fills up a message that is too short with whatever was in memory. So unless the caller knows that the
+    `sizes_agree`, a CPU message starts with its size. That is why x has to be float32 or float64.
+    """
+    if sizes_agree or not x.is_cpu:
+        return _gather_flat(_flat(x), group).view(group.size(), *x.shape)
+    # Twice, since gloo sends a message in halves, and only the first is sure to land in its place.
+    size = x.new_full((2,), x.numel() % 2**24)  # as much as a float32 holds exactly
+    gathered = _gather_flat(torch.cat([size, _flat(x)]), group)
+    if not _tracing.is_traced(gathered) and gathered[:, 0].tolist() != size[:1].tolist() * group.size():
+        raise ValueError(
+            "the ranks that split a dimension have different numbers of rows; expected the same on all. "
+            "vcollect.checked() names each rank's shape"
+        )
+    return gathered[:, 2:].contiguous().view(group.size(), *x.shape)
+
+
+def _gather_flat(flat: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
+    stacked = flat.new_empty(group.size() * flat.numel())
+    _all_gather(stacked, flat, group=group)
+    return stacked.view(group.size(), flat.numel())
+
+
+def _flat(x: torch.Tensor) -> torch.Tensor:
+    return x.contiguous().view(-1)
 
 
 def scatter(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
     """Sends x[r] to rank r, and returns what each rank sent here, stacked in rank order."""
     received = x.new_empty(x.numel())
-    dist.all_to_all_single(received, x.contiguous().view(-1), group=group)
+    dist.all_to_all_single(received, _flat(x), group=group)
     return received.view(x.shape)
 
 
@@ -37,7 +61,7 @@ def concatenate(x: torch.Tensor, dim: int, sizes: list[int], group: ProcessGroup
         padded.narrow(dim, 0, x.shape[dim]).copy_(x)
         x = padded
     whole, start = x.new_empty(*x.shape[:dim], sum(sizes), *x.shape[dim + 1 :]), 0
-    for part, size in zip(gather(x, group), sizes, strict=True):
+    for part, size in zip(gather(x, group, sizes_agree=True), sizes, strict=True):
         whole.narrow(dim, start, size).copy_(part.narrow(dim, 0, size))
         start += size
     return whole

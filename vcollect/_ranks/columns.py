@@ -1,6 +1,5 @@
 """Which columns of the vocabulary a rank holds, and whether the ranks' columns fit together."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,8 +7,14 @@ from torch.distributed import ProcessGroup
 
 from vcollect._ranks import collectives, groups
 from vcollect._ranks.sharding import Sharding
+from vcollect._warnings import ShardingWarning, warn_once
 
 _PIECE = 1 << 24
+_LOOKS_WHOLE = (
+    "this rank's shard is as wide as the whole vocab_size, so every rank of vocab but the first holds only "
+    "padding, and gets a gradient of 0. Pass each rank its own columns, as vcollect.shard gives them, or "
+    "leave out vocab. If the shards really are padded that far, give vocab_start"
+)
 
 
 class Columns(NamedTuple):
@@ -33,49 +38,61 @@ def columns_of(sharding: Sharding | None, vocab: ProcessGroup | None, local_widt
     guessed = start is None
     if start is None:
         ranks = groups.size(vocab)
+        # Of a single class, the first rank's share is the whole.
+        if vocab is not None and size is not None and local_width >= size and (size > 1 or vocab.rank() > 0):
+            warn_once(_LOOKS_WHOLE, ShardingWarning)
         start = groups.rank(vocab) * max(local_width, 0 if size is None else (size + ranks - 1) // ranks)
     return Columns(
         start, local_width if size is None else max(0, min(local_width, size - start)), size, guessed
     )
 
 
+class Coverage(NamedTuple):
+    """Which columns each rank of `vocab` holds."""
+
+    starts: torch.Tensor
+    widths: torch.Tensor
+    columns: Columns
+    vocab: ProcessGroup
+
+    def fits(self) -> torch.Tensor:
+        """Whether the shards cover the vocabulary with no gap or overlap. Never waits for a GPU."""
+        starts, widths, size = self.starts, self.widths, self.columns.vocab_size
+        if not self.columns.guessed:
+            starts, order = starts.sort()
+            widths = widths[order]
+        ends = widths.cumsum(0)
+        fits = ((starts + widths == ends) | (widths == 0)).all()
+        return fits if size is None else fits & (ends[-1] == size)
+
+    def classes(self) -> int:
+        return int(self.widths.sum())
+
+    def error(self) -> str | None:
+        """What is wrong, unless the shards fit."""
+        if self.fits():
+            return None
+        ranks, size = torch.distributed.get_process_group_ranks(self.vocab), self.columns.vocab_size
+        held = ", ".join(
+            f"rank {rank} has [{start:.0f}, {start + width:.0f})"
+            for rank, start, width in zip(ranks, self.starts.tolist(), self.widths.tolist(), strict=True)
+            if width
+        )
+        whole = "the vocabulary" if size is None else f"the {size} columns of the vocabulary"
+        advice = "Check vocab_size, and give uneven shards a vocab_start"
+        return f"the shards do not tile {whole}: {held}. {advice}"
+
+
 def gather_with_columns(
     state: torch.Tensor, columns: Columns, vocab: ProcessGroup
-) -> tuple[torch.Tensor, Callable[[], str | None]]:
-    """Gathers the states, and in the same collective each shard's place. All is NaN unless the shards tile.
-
-    The second result waits for the device, and says what is wrong if anything is.
-    """
+) -> tuple[torch.Tensor, Coverage]:
+    """Gathers the states, and in the same collective each shard's place. All is NaN unless the shards fit."""
     # In pieces of 24 bits, which is what a float32 holds exactly.
     pieces = [piece for n in (columns.start, columns.width) for piece in (n // _PIECE, n % _PIECE)]
     flat = torch.cat([state.view(-1), *[state.new_full((1,), piece) for piece in pieces]])
     gathered = collectives.gather(flat, vocab)
     high, low = gathered[:, -4:].double().unflatten(1, (2, 2)).unbind(2)
     starts, widths = torch.add(low, high, alpha=_PIECE).unbind(1)
-    fits = tile(starts, widths, columns)
-    states = torch.where(fits, gathered[:, :-4], torch.nan).view(vocab.size(), *state.shape)
-    return states, lambda: None if fits else tiling_error(starts, widths, columns.vocab_size, vocab)
-
-
-def tile(starts: torch.Tensor, widths: torch.Tensor, columns: Columns) -> torch.Tensor:
-    """Whether the non-empty shards cover the vocabulary with no gap or overlap. Does not wait for a GPU."""
-    if not columns.guessed:
-        starts, order = starts.sort()
-        widths = widths[order]
-    ends = widths.cumsum(0)
-    fits = ((starts + widths == ends) | (widths == 0)).all()
-    return fits if columns.vocab_size is None else fits & (ends[-1] == columns.vocab_size)
-
-
-def tiling_error(
-    starts: torch.Tensor, widths: torch.Tensor, vocab_size: int | None, vocab: ProcessGroup
-) -> str:
-    """What to say when `tile` is false."""
-    ranks = torch.distributed.get_process_group_ranks(vocab)
-    held = ", ".join(
-        f"rank {rank} has [{start:.0f}, {start + width:.0f})"
-        for rank, start, width in zip(ranks, starts.tolist(), widths.tolist(), strict=True)
-        if width
-    )
-    whole = "the vocabulary" if vocab_size is None else f"the {vocab_size} columns of the vocabulary"
-    return f"the shards do not tile {whole}: {held}. Check vocab_size, and give uneven shards a vocab_start"
+    coverage = Coverage(starts, widths, columns, vocab)
+    states = torch.where(coverage.fits(), gathered[:, :-4], torch.nan)
+    return states.view(vocab.size(), *state.shape), coverage

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from vcollect import _tracing
 from vcollect._ranks import collectives
 
 Facts = dict[str, object]
@@ -51,6 +52,12 @@ def exchange(
         raise _ERRORS[faults[0][0]](f"{operation}: {text}") from error
 
 
+def all_equal(tensor: torch.Tensor, group: ProcessGroup) -> bool:
+    """Whether every rank holds the same values, going by a checksum with no allowance for rounding."""
+    first, *others = _gather_json([tensor.shape, _summary(tensor)], group, _device(group, tensor))
+    return all(other == first for other in others)
+
+
 def _join(faults: list[Fault]) -> list[Fault]:
     """One fault for each message, with all of its ranks."""
     ranks_of: dict[tuple[str, str], set[int]] = {}
@@ -89,10 +96,17 @@ def _summary(value: object) -> object:
     """A fact in a few characters. A tensor gives a sum weighted by position, and how far off that may be."""
     if not isinstance(value, torch.Tensor):
         return str(value)[:200]
+    if _tracing.is_traced(value) or value.is_meta:
+        return "no values"
     flat = value.detach().reshape(-1).cpu()
+    if flat.is_complex():
+        flat = torch.cat([flat.real, flat.imag])
     if not flat.is_floating_point():
-        return f"checksum {int((flat.long() * (torch.arange(len(flat)) * 2654435762 + 1)).sum()) % 2**64:x}"
-    weighted = flat.double().nan_to_num(1, 2, -3) * (torch.arange(len(flat)) * 7919 % 1009 / 1009 + 0.5)
+        weights = torch.arange(len(flat), device="cpu") * 2654435762 + 1
+        return f"checksum {int((flat.long() * weights).sum()) % 2**64:x}"
+    # asinh keeps masks such as -1e9 from drowning out the other values.
+    weighted = flat.double().nan_to_num(1, 2, -3).asinh()
+    weighted *= torch.arange(len(flat), device="cpu") * 7919 % 1009 / 1009 + 0.5
     # Ranks may round differently on their way to the same gradient.
     return [weighted.sum().item(), 1e-5 * weighted.norm().item()]
 
@@ -114,14 +128,18 @@ def _name(ranks: list[int]) -> str:
 
 def _device(group: ProcessGroup, data: object) -> torch.device:
     """Where a header has to be for the group to carry it, whatever device a bad argument is on."""
-    backend = str(dist.get_backend(group))
-    if "nccl" not in backend or "gloo" in backend or not torch.cuda.is_available():
+    # Such as "cpu:gloo,cuda:nccl". The backend's name will not do: it is "undefined" if the user gave none.
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds or not torch.accelerator.is_available():
         return torch.device("cpu")
-    return data.device if isinstance(data, torch.Tensor) and data.is_cuda else torch.device("cuda")
+    on_device = isinstance(data, torch.Tensor) and data.device.type in kinds
+    return data.device if on_device else torch.device(kinds[0])  # type: ignore[attr-defined]
 
 
 def _gather_json(value: object, group: ProcessGroup, device: torch.device) -> list[Any]:
     """Every rank's value. The size is fixed, so the collective matches whatever the ranks disagree on."""
     text = bytearray(json.dumps(value).encode().ljust(_HEADER_BYTES))
-    gathered = collectives.gather(torch.frombuffer(text, dtype=torch.uint8).to(device), group)
+    gathered = collectives.gather(
+        torch.frombuffer(text, dtype=torch.uint8).to(device), group, sizes_agree=True
+    )
     return [json.loads(row.tobytes()) for row in gathered.cpu().numpy()]

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from vcollect._ranks import groups
 from vcollect._ranks.groups import Group
+from vcollect._warnings import ShardingWarning, warn_once
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,9 +68,19 @@ def mesh_of(sharding: Sharding | None) -> tuple[ProcessGroup | None, ProcessGrou
     return groups.optional(sharding.vocab, "vocab"), groups.optional(sharding.batch, "batch")
 
 
-def gradient_scale(sharding: Sharding | None, batch: ProcessGroup | None) -> int:
+def gradient_scale(sharding: Sharding | None, vocab: ProcessGroup | None, batch: ProcessGroup | None) -> int:
     """What the gradient of a reduced loss is multiplied by, to undo the caller's averaging."""
-    return groups.size(batch) if sharding is not None and sharding.grad_sync == "mean" else 1
+    if sharding is None or sharding.grad_sync != "mean":
+        return 1
+    if sharding.batch is None and vocab is not None:
+        warn_once(
+            'grad_sync="mean" is ignored, since it describes batch, and there is none. If other ranks hold '
+            "other rows, give their group as batch. If DDP or FSDP averages the gradients across vocab "
+            "itself, as in a contrastive loss, leave out grad_sync and multiply the loss by the size of that "
+            "group for backward",
+            ShardingWarning,
+        )
+    return groups.size(batch)
 
 
 def shard_range(size: int, group: Group | None) -> tuple[int, int]:

@@ -126,4 +126,6 @@ def _check_whole(input: torch.Tensor, target: torch.Tensor) -> checks.Facts:
     return {
         "the shape": tuple(input.shape),
         "the inputs": [(x.dtype, x.device.type, x.requires_grad) for x in (input, target)],
+        "the values of input, which has to be whole on every rank": input,
+        "the values of target, which has to be whole on every rank": target,
     }

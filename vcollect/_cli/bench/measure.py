@@ -139,9 +139,7 @@ def _bind(
         values = value if isinstance(value, tuple) else (value,)
         if not leaves:
             return values
-        # On this thread: in a virtual machine, waking autograd's own can take longer than the kernels do.
-        with torch.autograd.set_multithreading_enabled(False):
-            gradients = torch.autograd.grad(values, leaves) if with_backward else ()
+        gradients = torch.autograd.grad(values, leaves) if with_backward else ()
         return values[0].detach(), *gradients
 
     return call

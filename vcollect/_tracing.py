@@ -1,0 +1,86 @@
+"""Tells which of torch's tracers and transforms is running. Most of this has only a private API."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+
+F = TypeVar("F", bound=Callable[..., object])
+
+_DENSE = (torch.Tensor, torch.nn.Parameter)
+_FUNCTIONALIZE = torch._C._functorch.TransformType.Functionalize
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
+def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
+    """Whether a tracer, a mode or a tensor's own type has to see the call, which raw pointers would hide."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or in_jit_trace():
+        return True
+    if in_transform() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        return True
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if type(tensor) not in _DENSE:
+            return True
+    return False
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a graph is being recorded, or the tensor has no values, so that nothing may branch on them."""
+    return torch.compiler.is_compiling() or _in_make_fx() or (type(tensor) not in _DENSE and is_fake(tensor))
+
+
+def loses_backward() -> bool:
+    """Whether only the operators of a forward pass are kept, without its `autograd.Function`.
+
+    That is so under `torch.export`, `make_fx` and `functionalize`. `torch.compile` keeps the Function.
+    """
+    if torch.compiler.is_compiling():
+        return in_export()
+    return _in_make_fx() or (in_transform() and _in_functionalize())
+
+
+def in_export() -> bool:
+    # The flag itself, since under torch.compile some releases take `is_exporting()` to be true.
+    return torch.compiler._is_exporting_flag
+
+
+def in_forward_ad() -> bool:
+    """Whether a tensor may carry a tangent, which `requires_grad` does not show."""
+    return forward_ad._current_level >= 0
+
+
+def in_transform() -> bool:
+    """Whether a transform of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_jit_trace() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether the tensor stands for a whole batch of tensors, under `vmap` or `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
+def run_while_compiling(function: F) -> F:
+    """Makes `torch.compile` call the function once, as it traces, and leave it out of the graph.
+
+    This is `torch.compiler.assume_constant_result`, which would import the compiler along with vcollect.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _in_make_fx() -> bool:
+    if torch._C._get_dispatch_mode(_PROXY) is not None:
+        return True
+    return torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+
+
+def _in_functionalize() -> bool:
+    return any(level.key() == _FUNCTIONALIZE for level in torch._C._functorch.get_interpreter_stack())
