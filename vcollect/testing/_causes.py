@@ -1,6 +1,6 @@
 """Guesses which of the usual sharding bugs is behind a failure."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,11 @@ from torch import Tensor
 from vcollect import virtual
 from vcollect.testing._comparison import Comparison
 from vcollect.testing._splits import Split
+from vcollect.testing._trial import Outcome, Trial
+
+
+def explained(fault: str, cause: str | None) -> str:
+    return f"{fault}\n  likely cause: {cause}" if cause else fault
 
 
 def of_error(error: Exception, split: Split) -> str | None:
@@ -18,14 +23,28 @@ def of_error(error: Exception, split: Split) -> str | None:
     return "the code does not allow for an empty shard" if split.has_empty else None
 
 
-def of_value(found: Comparison, split: Split, alone: Callable[[], list[Tensor] | None]) -> str | None:
-    """`alone` gives the reference's result on each rank's shards, if it has one."""
+def of_elements(found: Comparison, split: Split, trial: Trial, index: int) -> str | None:
+    """If `found` compares a result, `index` says which."""
+    return _of_gradient(found, split) if found.is_gradient else _of_value(found, split, trial, index)
+
+
+def of_missing_reference_gradient(trial: Trial, outcomes: Sequence[Outcome]) -> str | None:
+    for i, differentiable in enumerate(trial.reference.differentiable):
+        if not differentiable and any(outcome.differentiable[i] for outcome in outcomes):
+            return (
+                f"result {i} of reference_fn has no gradient, and that of sharded_fn has. Write the "
+                "reference in differentiable torch operations, or detach that result in both"
+            )
+    return None
+
+
+def _of_value(found: Comparison, split: Split, trial: Trial, index: int) -> str | None:
     if cause := _not_finite(found, split):
         return cause
     if split.ranks == 1:
         return "not the sharding, since one rank holds everything: the formula or the tolerance"
     accepts, first = found.tolerance.accepts, found.parts[0]
-    if (own := alone()) is not None:
+    if (own := trial.alone(split, index)) is not None:
         if all(map(accepts, found.parts, own)):
             return "a skipped collective: each rank has the result of its own shard alone"
         if found.dim is None and _is_mean(found, own) and not _is_scaled(found, 1 / split.ranks):
@@ -39,7 +58,7 @@ def of_value(found: Comparison, split: Split, alone: Callable[[], list[Tensor] |
     return None
 
 
-def of_gradient(found: Comparison, split: Split) -> str | None:
+def _of_gradient(found: Comparison, split: Split) -> str | None:
     if not any(part.any() for part in found.parts):
         return (
             "no gradient arrives: the graph is cut, by detach or by a collective that autograd does not see"

@@ -15,6 +15,9 @@ _MASK = 1e4
 # A smaller reference is taken for 0 but for float64's rounding, and so gives no scale.
 _ZERO = 1e-12
 
+# Of fewer elements than this, most can be wrong by chance.
+_MANY = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Tolerance:
@@ -40,12 +43,11 @@ class Tolerance:
             rtol = max(_RTOL.get(dtype, 2 * torch.finfo(dtype).eps) for dtype in floats)
         if atol is None:
             # In proportion to the tensor: under a fixed atol, the small gradient of a mean would always pass.
-            ordinary = whole.abs()[whole.abs() < _MASK]
-            scale = ordinary.max().item() if ordinary.numel() else 0.0
+            scale = _scale(whole)
             floor = min(rtol, 1e-5)  # for a sum that cancels
             if scale >= _ZERO:
                 # Far below the reference, or any small value would pass. But fp16 has no finer steps.
-                step = max(info.smallest_normal * info.eps for info in map(torch.finfo, floats))
+                step = max(map(smallest_step, floats))
                 floor = 0.0 if gradient else min(floor, max(1e-2 * scale, 2 * step))
             atol = max(rtol * scale, floor)
         return cls(rtol, atol, gradient)
@@ -74,6 +76,20 @@ class Comparison:
     whole: Tensor
     dim: int | None
     tolerance: Tolerance
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.tolerance.nan_is_free
+
+    @property
+    def scale(self) -> float:
+        return _scale(self.whole)
+
+    def errors(self) -> list[Tensor]:
+        """Each rank's part less what it should be, with 0 where either is not finite."""
+        return [
+            (actual.double() - expected.double()).nan_to_num(0, 0, 0) for actual, expected in self.pairs()
+        ]
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each rank's part beside what it should be."""
@@ -116,6 +132,35 @@ class Comparison:
             f"  wrong there: {excess.count_nonzero()} of {excess.numel()} elements, "
             f"with rtol={self.tolerance.rtol:.3g} and atol={self.tolerance.atol:.3g}"
         )
+
+    def small_elements_fault(self, rtol: float, floor: float) -> str | None:
+        """Describes a gradient with most of a rank's elements off by `rtol` of their size, and by `floor`."""
+        if not self.is_gradient or self.scale < _ZERO:
+            return None
+        for rank, ((_, expected), error) in enumerate(zip(self.pairs(), self.errors(), strict=True)):
+            wrong = error.abs() > (rtol * expected.abs()).clamp(min=floor)
+            count = int((expected.isfinite() & (expected != 0) | wrong).sum())
+            if count >= _MANY and 2 * wrong.sum() > count:
+                return (
+                    f"{self.name} differs from the reference in its small elements: on rank {rank}, "
+                    f"{wrong.sum()} of {count} are off, typically by {error[wrong].abs().median():.3g} "
+                    f"in {expected[wrong].abs().median():.3g}, which atol={self.tolerance.atol:.3g} hides"
+                )
+        return None
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def smallest_step(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+
+
+def _scale(whole: Tensor) -> float:
+    """The size of the largest element that is not a mask."""
+    sizes = whole.double().abs()
+    return sizes.where(sizes < _MASK, 0).max().item() if sizes.numel() else 0.0
 
 
 def slices_like(whole: Tensor, parts: Sequence[Tensor], dim: int | None) -> Sequence[Tensor]:

@@ -1,28 +1,18 @@
-"""`assert_matches_single_device`: runs the reference once, and the sharded function on every split."""
+"""`assert_matches_single_device`: compares the sharded function with the reference on every split."""
 
-import copy
-import functools
-import re
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
-from vcollect import virtual
-from vcollect.testing import _arguments, _causes
-from vcollect.testing._comparison import Comparison, Tolerance, slices_like
+from vcollect._warnings import ToleranceWarning, warn_once
+from vcollect.testing import _arguments, _causes, _vacuous
+from vcollect.testing._comparison import Comparison
+from vcollect.testing._second_look import SecondLook
 from vcollect.testing._splits import Split, splits
-
-T = TypeVar("T")
+from vcollect.testing._trial import Outcome, Task, Trial, is_float
 
 __tracebackhide__ = True  # pytest then shows a failure at the caller's line
-
-_FLOAT64_NOTE = (
-    "reference_fn gets the floating-point tensors among the inputs in float64. Convert what else it uses, "
-    "as in `lambda x, module: module.double()(x)`, where an input `module` is its own copy"
-)
 
 
 def assert_matches_single_device(
@@ -35,12 +25,16 @@ def assert_matches_single_device(
     world_sizes: Sequence[int] = (1, 2, 3, 4),
     rtol: float | None = None,
     atol: float | None = None,
+    allow_overwrite: bool = False,
 ) -> None:
     """Check that ``sharded_fn(*shards)`` on virtual ranks has the values and gradients of one device.
 
     The inputs are split evenly (as by `shard_range`), unevenly, and with an empty shard. Gradients are
     taken under a random upstream gradient, for the inputs that require one or, if none does, for every
     floating-point input. Under ``torch.no_grad()`` only values are compared.
+
+    Unless ``rtol`` is given, code with 16-bit inputs also runs on the same values in fp32, and the small
+    elements of a gradient are also compared with their own size.
 
     Args:
         sharded_fn: The program of one rank. It gets its own copies of the shards, in their dtypes, and
@@ -56,9 +50,15 @@ def assert_matches_single_device(
         rtol: By default it suits the narrowest dtype among the inputs and the result.
         atol: By default ``rtol`` times the largest element of the reference. Pass it for a sum that
             cancels, whose error is in proportion to its terms.
+        allow_overwrite: Lets ``sharded_fn`` use its inputs as scratch space. Otherwise it may change only
+            those that it returns, and those that ``reference_fn`` changes.
 
     Raises:
         AssertionError: With the split, the rank, the worst element and, if one fits, the likely cause.
+            Also if the reference leaves nothing to compare, as when it is all NaN.
+
+    Warns:
+        ToleranceWarning: The code passed, but the default tolerance is too wide to tell it from wrong code.
 
     Example:
         >>> assert_matches_single_device(
@@ -69,154 +69,76 @@ def assert_matches_single_device(
         ... )
     """
     dims = _arguments.check(sharded_fn, reference_fn, inputs, dims, world_sizes, rtol, atol)
-    check = _Check(sharded_fn, reference_fn, inputs, out_dim, rtol, atol)
+    grad_mode = torch.is_grad_enabled()
+    floats = [i for i, x in enumerate(inputs) if is_float(x)]
+    wanted = ([i for i in floats if inputs[i].requires_grad] or floats) if grad_mode else []
+    task = Task(sharded_fn, reference_fn, out_dim, atol, grad_mode, [inputs[i].dtype for i in floats], wanted)
+    trial = Trial(task, inputs)
+    second_look = SecondLook(trial) if rtol is None else None
+
     for ranks in world_sizes:
         for split in splits(inputs, dims, ranks):
-            # Two runs: a rank's slice of the upstream gradient depends on the shapes of all ranks' results,
-            # and a collective to exchange those would pair up with one that the code under test skipped.
-            results = check.values(split)
-            if check.gradients_needed:
-                check.gradients(split, results)
-
-
-class _Check:
-    """The reference's values and gradients, and the comparison of one split with them."""
-
-    def __init__(
-        self,
-        sharded_fn: Callable[..., Any],
-        reference_fn: Callable[..., Any],
-        inputs: Sequence[Any],
-        out_dim: int | Sequence[int | None] | None,
-        rtol: float | None,
-        atol: float | None,
-    ) -> None:
-        self._sharded_fn, self._reference_fn, self._inputs = sharded_fn, reference_fn, inputs
-        self._rtol, self._atol, self._grad_mode = rtol, atol, torch.is_grad_enabled()
-        floats = [i for i, x in enumerate(inputs) if _is_float(x)]
-        self._dtypes = [inputs[i].dtype for i in floats]
-        self._wanted = ([i for i in floats if inputs[i].requires_grad] or floats) if self._grad_mode else []
-
-        try:
-            results, leaves = _call("reference_fn", reference_fn, _in_float64(inputs), self._wanted)
-        except RuntimeError as error:
-            if re.search("double|float64|dtype", str(error), re.IGNORECASE):
-                vars(error).setdefault("__notes__", []).append(_FLOAT64_NOTE)
-            raise
-        self._out_dims = _arguments.out_dims(out_dim, results)
-        self._values = [x.detach().double() if _is_float(x) else x for x in results]
-        generator = torch.Generator().manual_seed(0)
-        self._upstream = [_random_like(x, generator) if x.requires_grad else None for x in results]
-        self.gradients_needed = bool(leaves) and any(x.requires_grad for x in results)
-        self._gradients = _backward(results, self._upstream, leaves)
-
-    def values(self, split: Split) -> list[Sequence[Tensor]]:
-        """Returns every rank's part of each result."""
-        by_rank = self._run(split, lambda results, _: [x.detach() for x in results])
-        for rank, own in enumerate(by_rank):
-            if len(own) != len(self._values):
-                _fail(split, f"rank {rank} has {len(own)} results, and the reference {len(self._values)}")
-        results: list[Sequence[Tensor]] = list(zip(*by_rank, strict=True))
-        for i, parts in enumerate(results):
-            name = "the result" if len(results) == 1 else f"result {i}"
-            found = self._compare(name, parts, self._values[i], self._out_dims[i], gradient=False)
-            if fault := found.shape_fault():
+            outcomes = _run(trial, split)
+            found = _check_values(trial, split, outcomes, rtol)
+            if wanted and any(any(each.differentiable) for each in (trial.reference, *outcomes)):
+                outcomes = _run(trial, split, outcomes)
+                found += _check_gradients(trial, split, outcomes, rtol)
+            if not allow_overwrite:
+                _check_inputs(trial, split, outcomes)
+            if second_look and (fault := second_look.fault(split, outcomes, found)):
                 _fail(split, fault)
-            if fault := found.element_fault():
-                _fail(split, fault, _causes.of_value(found, split, functools.partial(self._alone, split, i)))
-        return results
 
-    def gradients(self, split: Split, results: list[Sequence[Tensor]]) -> None:
-        upstream = [
-            [None] * split.ranks if whole is None else slices_like(whole, parts, dim)
-            for whole, parts, dim in zip(self._upstream, results, self._out_dims, strict=True)
-        ]
-        by_rank = self._run(
-            split, lambda own, leaves: _backward(own, [each[dist.get_rank()] for each in upstream], leaves)
-        )
-        for i, whole, parts in zip(self._wanted, self._gradients, zip(*by_rank, strict=True), strict=True):
-            found = self._compare(f"the gradient of input {i}", parts, whole, split.dims[i], gradient=True)
-            if fault := found.element_fault():
-                _fail(split, fault, _causes.of_gradient(found, split))
-
-    def _run(self, split: Split, finish: Callable[[list[Tensor], list[Tensor]], T]) -> list[T]:
-        def program() -> T:
-            shards = split.shards(self._inputs, dist.get_rank())
-            with torch.set_grad_enabled(self._grad_mode):
-                return finish(*_call("sharded_fn", self._sharded_fn, shards, self._wanted))
-
-        try:
-            return virtual.run(program, split.ranks)
-        except Exception as error:
-            _fail(split, f"{type(error).__name__}: {error}", _causes.of_error(error, split), error)
-
-    def _compare(
-        self, name: str, parts: Sequence[Tensor], whole: Tensor, dim: int | None, *, gradient: bool
-    ) -> Comparison:
-        whole, parts = whole.cpu(), [part.cpu() for part in parts]
-        dtypes = [*self._dtypes, *(part.dtype for part in parts)]
-        return Comparison(
-            name, parts, whole, dim, Tolerance.of(whole, dtypes, gradient, self._rtol, self._atol)
-        )
-
-    def _alone(self, split: Split, result: int) -> list[Tensor] | None:
-        # On the CPU, where a label beyond the shard raises. On a GPU it would end the CUDA context.
-        inputs = [x.cpu() if isinstance(x, Tensor) else x for x in _in_float64(self._inputs)]
-        try:
-            shards = [split.shards(inputs, rank) for rank in range(split.ranks)]
-            return [_call("reference_fn", self._reference_fn, own, [])[0][result].cpu() for own in shards]
-        except Exception:  # nothing says that the reference works on a shard
-            return None
+    if fault := _vacuous.fault(trial):
+        raise AssertionError(f"nothing to compare: {fault}")
+    if second_look and (warning := second_look.warning()):
+        warn_once(warning, ToleranceWarning)
 
 
-def _call(
-    name: str, fn: Callable[..., Any], inputs: Sequence[Any], wanted: list[int]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The results of `fn` on copies of the inputs, which it may overwrite, and the leaves behind those."""
-    memo: dict[int, Any] = {}  # one for all, so that inputs which point at each other still do
-    own = [
-        x.detach().requires_grad_(i in wanted) if isinstance(x, Tensor) else _deep_copy(i, x, memo)
-        for i, x in enumerate(inputs)
-    ]
-    result = fn(
-        *(x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in own)
-    )
-    return _arguments.results(name, result), [own[i] for i in wanted]
-
-
-def _deep_copy(index: int, x: object, memo: dict[int, Any]) -> Any:
+def _run(trial: Trial, split: Split, earlier: Sequence[Outcome] | None = None) -> list[Outcome]:
     try:
-        return copy.deepcopy(x, memo)
+        return trial.run(split, earlier)
     except Exception as error:
-        raise TypeError(
-            f"input {index} is {type(x).__name__}, which cannot be deep-copied for each rank; "
-            f"to share it, reach it through a closure. The cause: {error}"
-        ) from error
+        _fail(split, f"{type(error).__name__}: {error}", _causes.of_error(error, split), error)
 
 
-def _backward(results: list[Tensor], upstream: Sequence[Tensor | None], leaves: list[Tensor]) -> list[Tensor]:
-    pairs = [
-        (x, u.to(x)) for x, u in zip(results, upstream, strict=True) if u is not None and x.requires_grad
-    ]
-    if pairs and leaves:
-        # Reentrant checkpoints refuse `torch.autograd.grad`, and `inputs=` too.
-        torch.autograd.backward([x for x, _ in pairs], [u for _, u in pairs])
-    return [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves]
+def _check_values(
+    trial: Trial, split: Split, outcomes: list[Outcome], rtol: float | None
+) -> list[Comparison]:
+    expected = len(trial.reference.results)
+    for rank, outcome in enumerate(outcomes):
+        if len(outcome.results) != expected:
+            _fail(split, f"rank {rank} has {len(outcome.results)} results, and the reference {expected}")
+    found = trial.values(outcomes, rtol)
+    for i, each in enumerate(found):
+        if fault := each.shape_fault():
+            _fail(split, fault)
+        if fault := each.element_fault():
+            _fail(split, fault, _causes.of_elements(each, split, trial, i))
+    return found
 
 
-def _random_like(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Of either sign, never near 0, and exact in every dtype from bfloat16 up."""
-    steps = torch.randint(-64, 64, x.shape, generator=generator, device="cpu")
-    return (steps + torch.where(steps < 0, -32, 32)) / 64
+def _check_gradients(
+    trial: Trial, split: Split, outcomes: list[Outcome], rtol: float | None
+) -> list[Comparison]:
+    found = trial.gradients(split, outcomes, rtol)
+    missing = _causes.of_missing_reference_gradient(trial, outcomes)
+    for i, each in enumerate(found):
+        if not trial.reference_has_gradient and any(part.any() for part in each.parts):
+            _fail(split, f"nothing to compare {each.name} with: reference_fn gives none", missing)
+        if fault := each.element_fault():
+            _fail(split, fault, missing or _causes.of_elements(each, split, trial, i))
+    return found
 
 
-def _in_float64(inputs: Sequence[Any]) -> list[Any]:
-    return [x.detach().double() if _is_float(x) else x for x in inputs]
-
-
-def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
+def _check_inputs(trial: Trial, split: Split, outcomes: list[Outcome]) -> None:
+    for rank, outcome in enumerate(outcomes):
+        if overwritten := outcome.overwritten - trial.reference_changes:
+            _fail(
+                split,
+                f"rank {rank} overwrites input {min(overwritten)}, and reference_fn does not. "
+                "Work on a clone of it or, if this is intended, pass allow_overwrite=True",
+            )
 
 
 def _fail(split: Split, fault: str, cause: str | None = None, error: Exception | None = None) -> NoReturn:
-    raise AssertionError(f"{split}: {fault}" + (f"\n  likely cause: {cause}" if cause else "")) from error
+    raise AssertionError(f"{split}: {_causes.explained(fault, cause)}") from error

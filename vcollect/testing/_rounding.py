@@ -1,0 +1,64 @@
+"""Tells rounding errors from wrong code, by running the code again.
+
+Rounding errors change completely when the inputs change a little. The error of a wrong formula hardly moves.
+"""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vcollect.testing._comparison import Comparison, is_narrow
+from vcollect.testing._splits import Split
+from vcollect.testing._trial import Outcome, Trial, is_float
+
+# One factor for all elements keeps ties, zeros and infinities. These are far enough from 1 to change TF32's
+# roundings too.
+_FACTORS = (0.99971, 0.99931, 0.99873, 0.99789)
+
+
+def widened(inputs: Sequence[Any]) -> list[Any]:
+    """The same values, with fp32 in place of narrower types, in modules too."""
+    memo: dict[int, Any] = {}
+    wide = [x.detach() if isinstance(x, Tensor) else copy.deepcopy(x, memo) for x in inputs]
+    for x in wide:
+        if isinstance(x, torch.nn.Module) and any(is_narrow(p.dtype) for p in x.parameters()):
+            x.float()
+    return [x.float() if isinstance(x, Tensor) and is_narrow(x.dtype) else x for x in wide]
+
+
+def noise(trial: Trial, split: Split, earlier: Sequence[Outcome], found: Sequence[Comparison]) -> list[float]:
+    """For each comparison, the most by which an element's error changes when the inputs shrink a little."""
+    largest = [0.0] * len(found)
+    for factor in _FACTORS:
+        inputs = [x.detach() * factor if is_float(x) else x for x in trial.inputs]
+        again = Trial(trial.task, inputs).compare(split, earlier, None)
+        for i, (old, new) in enumerate(zip(found, again, strict=False)):
+            for before, after in zip(old.errors(), new.errors(), strict=True):
+                if before.numel():
+                    largest[i] = max(largest[i], (after - before).abs().max().item())
+    return largest
+
+
+def rounds_to_16_bits(trial: Trial, split: Split, earlier: Sequence[Outcome]) -> bool:
+    """Whether either function makes a tensor narrower than fp32 from these inputs, as a cast does."""
+    seen: set[torch.dtype] = set()
+    Trial(trial.task, trial.inputs, functools.partial(_DtypeRecorder, seen)).run(split, earlier)
+    return any(map(is_narrow, seen))
+
+
+class _DtypeRecorder(TorchDispatchMode):
+    def __init__(self, seen: set[torch.dtype]) -> None:
+        super().__init__()
+        self._seen = seen
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self._seen.update(x.dtype for x in _pytree.tree_leaves(result) if isinstance(x, Tensor))
+        return result
