@@ -1,7 +1,8 @@
 """Reads the `ranks` mark."""
 
 import inspect
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
@@ -10,7 +11,7 @@ HELP = "ranks(*world_sizes, device=None, timeout=None): run the test's body on e
 # The name of the plugin that runs marked tests. A real rank blocks it, and so calls them as plain tests.
 RUNNER = "vcollect-ranks"
 
-_SIZE = "_vcollect_world_size"
+_CHOICE = "_vcollect_ranks"
 
 
 class World(NamedTuple):
@@ -20,28 +21,92 @@ class World(NamedTuple):
     device_type: str
 
 
+class _Choice(NamedTuple):
+    """One number of ranks that a test's marks ask for, with the options that go with it."""
+
+    size: int
+    device: str | None
+    timeout: float | None
+
+
 def parametrize(metafunc: pytest.Metafunc) -> None:
-    """Make one test for each number of ranks."""
-    if mark := metafunc.definition.get_closest_marker("ranks"):
-        _check(mark, metafunc.definition)
-        metafunc.fixturenames.append(_SIZE)
-        metafunc.parametrize(_SIZE, mark.args, ids="{}ranks".format)
+    """Make one test for each number of ranks and device."""
+    definition = metafunc.definition
+    if not definition.get_closest_marker("ranks"):
+        return
+    metafunc.fixturenames.append(_CHOICE)
+    # pytest has no public way to parametrize each of the earlier cases by the marks of its `pytest.param`.
+    cases = metafunc._calls
+    if not any(_ranks_marks(case.marks) for case in cases):
+        _parametrize_by(metafunc, _closest_marks(definition))
+        return
+    expanded = []
+    for case in cases:
+        metafunc._calls = [case]
+        own = _ranks_marks([*definition.own_markers, *case.marks])
+        _parametrize_by(metafunc, own or _closest_marks(definition))
+        expanded += metafunc._calls
+    metafunc._calls = expanded
 
 
 def world_of(item: pytest.Item | None) -> World | None:
     """None for a test without the mark."""
-    if item is None or (mark := item.get_closest_marker("ranks")) is None:
+    if item is None or item.get_closest_marker("ranks") is None:
         return None
-    _check(mark, item)
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    if _SIZE not in params and len(mark.args) > 1:
-        _refuse(item, "takes one number of ranks when it is added by pytest.param or a hook")
-    on_cuda = any(_names_cuda(value) for value in params.values())
-    return World(params.get(_SIZE, mark.args[0]), mark.kwargs.get("device") or ("cuda" if on_cuda else "cpu"))
+    choice = _choice_of(item)
+    on_cuda = any(_names_cuda(value) for value in _parameters(item).values())
+    return World(choice.size, choice.device or ("cuda" if on_cuda else "cpu"))
 
 
 def timeout_of(item: pytest.Item) -> float | None:
-    return next(item.iter_markers("ranks")).kwargs.get("timeout")
+    return _choice_of(item).timeout
+
+
+def _parametrize_by(metafunc: pytest.Metafunc, marks: list[pytest.Mark]) -> None:
+    choices = _choices(marks, metafunc.definition)
+    ids: list[str] = []
+    for choice in choices:
+        name = f"{choice.size}ranks"
+        ids.append(f"{name}-{choice.device or 'default'}" if name in ids else name)
+    metafunc.parametrize(_CHOICE, choices, ids=ids)
+
+
+def _choice_of(item: pytest.Item) -> _Choice:
+    marks = _closest_marks(item)
+    choices = _choices(marks, item)
+    chosen: _Choice | None = _parameters(item).get(_CHOICE)
+    if chosen is None:
+        if len(choices) > 1:
+            _refuse(item, "takes one number of ranks when it is added by pytest.param or a hook")
+        return choices[0]
+    if chosen in choices:
+        return chosen
+    # A hook has added a mark since. It is too late for another number of ranks, but not for options.
+    same_world = (choice for choice in choices if choice[:2] == chosen[:2])
+    return next(same_world, choices[0]._replace(size=chosen.size))
+
+
+def _closest_marks(item: pytest.Item) -> list[pytest.Mark]:
+    """Those of the function, or else of its class, or else of its module: the outer ones are defaults."""
+    return next(marks for node in reversed(item.listchain()) if (marks := _ranks_marks(node.own_markers)))
+
+
+def _ranks_marks(marks: Iterable[pytest.Mark]) -> list[pytest.Mark]:
+    return [mark for mark in marks if mark.name == "ranks"]
+
+
+def _choices(marks: list[pytest.Mark], item: pytest.Item) -> list[_Choice]:
+    """A number of ranks and a device that are named twice count once, with the longest timeout given."""
+    timeouts: dict[tuple[int, str | None], list[float | None]] = {}
+    for mark in marks:
+        _check(mark, item)
+        for size in mark.args:
+            timeouts.setdefault((size, mark.kwargs.get("device")), []).append(mark.kwargs.get("timeout"))
+    return [_Choice(*world, max(filter(None, given), default=None)) for world, given in timeouts.items()]
+
+
+def _parameters(item: pytest.Item) -> dict[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def _names_cuda(value: object) -> bool:

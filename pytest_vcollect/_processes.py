@@ -15,6 +15,7 @@ import pytest
 
 from pytest_vcollect import _mark
 from pytest_vcollect._nursery import Nursery
+from pytest_vcollect._relay import RankWarning
 
 Verdict = dict[str, Any]
 """The attributes of a test's report that say how it went."""
@@ -67,6 +68,9 @@ class Processes:
                 rank.show_output()
             if not reusable:
                 self._kill()
+            # Once each, however many ranks gave it.
+            for warning in dict.fromkeys(each for rank in self._ranks for each in rank.take_warnings()):
+                warning.report(item)
 
     def close(self) -> None:
         """Let the ranks take their group down and exit."""
@@ -112,6 +116,7 @@ class _Rank:
         self.passed: Verdict = {}
         self._nursery, self._name = nursery, f"rank {index} of {size}"
         self._exit_code: int | None = None
+        self._warnings: list[RankWarning] = []
         (log := folder / f"{index}.log").touch()
         self._log = log.open(errors="replace")
         self._pid, self.connection = nursery.fork(index, size, log)
@@ -131,6 +136,9 @@ class _Rank:
         if isinstance(message, bool):
             self.reusable = message
             return True, None
+        if isinstance(message, RankWarning):
+            self._warnings.append(message)
+            return False, None
         report = config.hook.pytest_report_from_serializable(config=config, data=message)
         verdict = {k: v for k, v in vars(report).items() if k in ("outcome", "longrepr", "wasxfail")}
         # A strict xfail that passes here is a failure only if it passes on every rank.
@@ -143,6 +151,10 @@ class _Rank:
         elif hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection(f"raised on real {self._name}", f"in {report.when}")
         return False, verdict
+
+    def take_warnings(self) -> list[RankWarning]:
+        taken, self._warnings = self._warnings, []
+        return taken
 
     def stack(self) -> str:
         """Where the rank is, up to pytest's frames. Native code answers too, through faulthandler."""

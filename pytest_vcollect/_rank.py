@@ -1,6 +1,6 @@
 """The program of a real rank: a pytest session that runs the tests which `_processes.py` sends it.
 
-It sends back pytest's reports, and a bool whenever it is idle: whether it can take another test.
+It sends back pytest's reports and warnings, and a bool whenever it is idle: whether it can take another test.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_vcollect._processes import address
+from pytest_vcollect._relay import RankWarning
 
 
 class Rank:
@@ -62,7 +63,7 @@ class Rank:
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
-            print(f"{warning_message.category.__name__}: {warning_message.message}")
+            self._connection.send(RankWarning.of(warning_message))
 
     def pytest_internalerror(self, excrepr: object) -> None:
         print(excrepr)
@@ -95,7 +96,9 @@ class Rank:
                 )
                 self._connection.send(dist.group.WORLD is world)
             session._setupstate.teardown_exact(None)
-        os._exit(0)  # the end of a session would write caches and reports over those of the main one
+        # The end of a session would write caches and reports over those of the main one. And if a test has
+        # kept the group alive, gloo's threads could abort the interpreter as it shuts down.
+        os._exit(0)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

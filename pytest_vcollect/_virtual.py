@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import unittest
-import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -25,17 +24,18 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
         yield
         return
 
-    def on_ranks(**arguments: Any) -> None:
+    def on_ranks(**arguments: Any) -> object:
         __tracebackhide__ = True
         from vcollect import virtual
 
-        copies = [_own_copy(arguments, warn=rank == 1) for rank in range(world.size)]
+        copies = [_own_copy(arguments, pyfuncitem, warn=rank == 1) for rank in range(world.size)]
         skips: list[BaseException] = []
+        returned: list[object] = []
 
         def program() -> None:
             __tracebackhide__ = True
             try:
-                body(**copies.pop())
+                returned.append(body(**copies.pop()))
             except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skip:
                 skips.append(skip)  # the others go on, since a failure of theirs counts for more
 
@@ -48,6 +48,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
                 raise fault.with_traceback(None) from None
         if skips:
             raise skips[0]
+        return next((value for value in returned if value is not None), None)  # pytest warns of any other
 
     pyfuncitem.obj = on_ranks
     yield
@@ -66,7 +67,7 @@ def _environment_patches_dropped(item: pytest.Function) -> Iterator[None]:
         records[earlier:] = [record for record in records[earlier:] if record[0] is not os.environ]
 
 
-def _own_copy(arguments: dict[str, Any], *, warn: bool) -> dict[str, Any]:
+def _own_copy(arguments: dict[str, Any], item: pytest.Item, *, warn: bool) -> dict[str, Any]:
     """One rank's arguments. pytest's own objects, and those that cannot be copied, are shared."""
     own = dict(arguments)
     memo: dict[int, Any] = {}  # one for all, so that an optimizer still points at its model
@@ -79,6 +80,17 @@ def _own_copy(arguments: dict[str, Any], *, warn: bool) -> dict[str, Any]:
             memo = attempt
         except Exception as error:
             if warn:
-                message = f"virtual ranks share the fixture {name!r}, since it cannot be deep-copied: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                _warn_of_sharing(name, error, item)
     return own
+
+
+def _warn_of_sharing(name: str, error: Exception, item: pytest.Item) -> None:
+    from vcollect._warnings import VirtualRankWarning, warn_once  # this imports torch
+
+    path, line, _ = item.reportinfo()
+    warn_once(
+        f"virtual ranks share the fixture {name!r}, since it cannot be deep-copied, so each sees what the "
+        f"others do to it. Make it in the test's body, or use --real-ranks. The cause: {error}",
+        VirtualRankWarning,
+        (str(path), (line or 0) + 1),
+    )

@@ -10,14 +10,14 @@ import pytest
 from real_ranks import ROOT, run_launcher
 
 PRELUDE = """
-import os, pathlib, pytest, torch, torch.distributed as dist
+import os, pathlib, warnings, pytest, torch, torch.distributed as dist
 
 def note(name):
     pathlib.Path(f"{name}.{dist.get_rank()}.pid").write_text(str(os.getpid()))
 """
 
 BOTH = """
-DRAWN = torch.randn(3)
+DRAWN, SEEN = torch.randn(3), []
 pytestmark = pytest.mark.ranks(2)
 
 @pytest.fixture
@@ -62,6 +62,32 @@ class TestInAClass:
     def test_never_reaches_the_ranks(self):
         assert False
 
+@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2)
+def test_stacked(request):
+    assert request.node.name == f"test_stacked[{dist.get_world_size()}ranks]"
+
+def test_returns():
+    return False if dist.get_rank() == 1 else None
+
+def test_warns():
+    class Unheard(UserWarning):
+        pass
+    warnings.warn("from all ranks", FutureWarning)
+    if dist.get_rank() == 1:
+        warnings.warn("from one rank", Unheard)
+
+@pytest.mark.filterwarnings("ignore:hushed", "error:raised")
+def test_filters():
+    warnings.warn("hushed")
+    with pytest.raises(UserWarning):
+        warnings.warn("raised")
+
+def test_shares_a_global():
+    SEEN.append(dist.get_rank())
+    dist.barrier()
+    pathlib.Path(f"seen.{dist.get_rank()}").write_text(str(sorted(SEEN)))
+
 def test_one_rank_fails():
     print("said by", dist.get_rank())
     assert dist.get_rank() + 40 == 40
@@ -94,9 +120,33 @@ def test_xfail_in_the_body():
 
 REAL_ONLY = """
 @pytest.mark.ranks(1)
+def test_seeded(tmp_path):
+    assert torch.randn(3).equal(torch.randn(3, generator=torch.Generator().manual_seed(0)))
+    assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
+    pathlib.Path("tmp_path").write_text(str(tmp_path))
+
+@pytest.mark.ranks(1)
 def test_dies():
     print("last words")
     os._exit(7)
+
+@pytest.mark.ranks(3)
+def test_keeps_the_group_alive():
+    note("keeper")
+    SEEN.append(dist.group.WORLD)
+    dist.all_reduce(torch.ones(1))
+"""
+
+RECORD_EXIT_CODES = """
+import pathlib
+from pytest_vcollect._nursery import Nursery
+
+def end(self, pid, end=Nursery.end):
+    code = end(self, pid)
+    pathlib.Path(f"{pid}.exit").write_text(str(code))
+    return code
+
+Nursery.end = end
 """
 
 VIRTUAL_ONLY = """
@@ -108,6 +158,14 @@ def not_a_leaf():
 
 def test_shares(not_a_leaf, capsys, caplog, tmp_path_factory, pytestconfig, record_property):
     pass
+
+@pytest.mark.filterwarnings("error::vcollect.VirtualRankWarning")
+def test_sharing_as_an_error(not_a_leaf):
+    pass
+
+@pytest.mark.ranks(2, device="cuda")
+def test_device_changes_nothing():
+    assert dist.get_backend() == "gloo"
 
 def test_patches(monkeypatch, ones):
     monkeypatch.setenv("LOCAL_RANK", "0")
@@ -161,6 +219,11 @@ class Session:
             return f"{entry.get('type', entry.tag)}: {entry.get('message')}\n{entry.text}"
         return "passed"
 
+    def warnings(self, test):
+        """What pytest's summary lists under a test."""
+        summary = self.output.partition("warnings summary")[2].partition("-- Docs:")[0]
+        return "".join(re.findall(rf"^test_it.py::{test}\[2ranks\]\n((?:  .*\n)+)", summary, re.MULTILINE))
+
     def pids(self, name):
         return {int(path.read_text()) for path in self.folder.glob(f"{name}.*.pid")}
 
@@ -174,7 +237,9 @@ def virtual(tmp_path_factory):
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     options = ["-p", "pytest_vcollect", "--real-ranks", "-p", "xdist.plugin", "-n", "1"]
-    return Session(tmp_path_factory.mktemp("real"), PRELUDE + BOTH + REAL_ONLY, *options)
+    folder = tmp_path_factory.mktemp("real")
+    (folder / "conftest.py").write_text(RECORD_EXIT_CODES)
+    return Session(folder, PRELUDE + BOTH + REAL_ONLY, *options)
 
 
 def check_what_both_kinds_share(session):
@@ -201,7 +266,35 @@ def test_on_virtual_ranks(virtual):
     assert "Deadlock" in virtual["test_one_rank_returns_early[2ranks]"]
     assert virtual["test_skip_on_one[2ranks]"].startswith("pytest.skip: only here")
     assert "raised on" not in virtual["test_skip_on_one[2ranks]"]
+    assert virtual["test_device_changes_nothing[2ranks]"] == "passed"
     assert "not on unittest's" in virtual["test_unittest"]
+
+
+@pytest.fixture(params=["virtual", "real"])
+def session(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_stacked_marks_all_run(session):
+    assert session["test_stacked[1ranks]"] == session["test_stacked[2ranks]"] == "passed"
+
+
+def test_a_returned_value_gets_pytests_warning(session):
+    assert session["test_returns[2ranks]"] == "passed"
+    assert session.warnings("test_returns").count("PytestReturnNotNoneWarning") == 1
+    assert "returned <class 'bool'>" in session.warnings("test_returns")
+
+
+def test_warnings_reach_the_summary_through_the_tests_filters(session):
+    assert session.warnings("test_warns").count("FutureWarning: from all ranks") == 1
+    assert re.search(r"test_it.py:\d+: .*Unheard: from one rank", session.warnings("test_warns"))
+    assert session["test_filters[2ranks]"] == "passed"
+    assert not session.warnings("test_filters")
+
+
+def test_only_virtual_ranks_share_globals(virtual, real):
+    assert (virtual.folder / "seen.1").read_text() == "[0, 1]"
+    assert (real.folder / "seen.1").read_text() == "[1]"
 
 
 def test_monkeypatch_on_virtual_ranks_leaves_nothing_behind(virtual):
@@ -210,7 +303,10 @@ def test_monkeypatch_on_virtual_ranks_leaves_nothing_behind(virtual):
 
 def test_a_fixture_that_virtual_ranks_share_is_named(virtual):
     assert virtual["test_shares[2ranks]"] == "passed"
-    assert re.findall(r"virtual ranks share the fixture '(\w+)'", virtual.output) == ["not_a_leaf"]
+    warning = virtual.warnings("test_shares")
+    assert re.findall(r"virtual ranks share the fixture '(\w+)'", warning) == ["not_a_leaf"]
+    assert re.search(r"test_it.py:\d+: VirtualRankWarning: .*Make it in the test's body", warning)
+    assert "VirtualRankWarning" in virtual["test_sharing_as_an_error[2ranks]"]
 
 
 def test_on_real_ranks_under_xdist(real):
@@ -225,6 +321,16 @@ def test_on_real_ranks_under_xdist(real):
     assert real.pids("later") == real.pids("first"), "passes and skips keep the processes"
     assert real.pids("after").isdisjoint(real.pids("first")), "a failure replaces them"
     assert not any(Path(f"/proc/{pid}").exists() for pid in real.pids("*"))
+
+
+def test_real_ranks_start_from_seed_0_and_do_not_keep_tmp_path(real):
+    assert real["test_seeded[1ranks]"] == "passed"
+    assert not Path((real.folder / "tmp_path").read_text()).exists()
+
+
+def test_real_ranks_exit_cleanly_though_a_test_keeps_their_group_alive(real):
+    assert real["test_keeps_the_group_alive[3ranks]"] == "passed"
+    assert [(real.folder / f"{pid}.exit").read_text() for pid in real.pids("keeper")] == ["0"] * 3
 
 
 @pytest.mark.parametrize("options", [[], ["-p", "pytest_vcollect", "--real-ranks"]])
@@ -260,3 +366,84 @@ def test_bad_marks_are_named(tmp_path):
     output = Session(tmp_path, source, "-p", "pytest_vcollect", "--continue-on-collection-errors").output
     for words in [*marks.values(), "does not work on async tests"]:
         assert words in output
+
+
+MARKS = """
+import pytest
+from pytest import param
+
+ranks = pytest.mark.ranks
+pytestmark = [ranks(7), ranks(8, timeout=80)]
+
+def test_module(): pass
+
+@ranks(2)
+@ranks(3)
+def test_stacked(): pass
+
+@ranks(2, 2, timeout=5)
+@ranks(2, 3)
+@ranks(2, timeout=1)
+def test_repeated(): pass
+
+@ranks(2, 4, device="cuda")
+@ranks(2)
+def test_devices(): pass
+
+@ranks(2)
+@pytest.mark.parametrize("x", ["cuda:0", param("more", marks=ranks(3, timeout=30))])
+def test_param(x): pass
+
+@pytest.mark.parametrize("x", ["plain", param("own", marks=ranks(3))])
+def test_param_alone(x): pass
+
+def test_hooked(): pass
+
+@ranks(4)
+@ranks(5)
+class TestClass:
+    def test_class(self): pass
+
+    @ranks(6)
+    def test_method(self): pass
+"""
+
+PRINT_PLAN = """
+import pytest
+from pytest_vcollect import _mark
+
+def pytest_itemcollected(item):
+    if item.originalname == "test_hooked":
+        item.add_marker(pytest.mark.ranks(7, timeout=70))
+
+def pytest_collection_finish(session):
+    for item in session.items:
+        print("plan:", item.name, *_mark.world_of(item), _mark.timeout_of(item))
+"""
+
+
+def test_marks_of_one_level_add_up_and_replace_those_further_out(tmp_path):
+    (tmp_path / "conftest.py").write_text(PRINT_PLAN)
+    output = Session(tmp_path, MARKS, "-p", "pytest_vcollect", "--collect-only").output
+    assert re.findall("plan: (.*)", output) == [
+        "test_module[7ranks] 7 cpu None",
+        "test_module[8ranks] 8 cpu 80",
+        "test_stacked[3ranks] 3 cpu None",
+        "test_stacked[2ranks] 2 cpu None",
+        "test_repeated[2ranks] 2 cpu 5",
+        "test_repeated[3ranks] 3 cpu None",
+        "test_devices[2ranks] 2 cpu None",
+        "test_devices[2ranks-cuda] 2 cuda None",
+        "test_devices[4ranks] 4 cuda None",
+        "test_param[cuda:0-2ranks] 2 cuda None",
+        "test_param[more-2ranks] 2 cpu None",
+        "test_param[more-3ranks] 3 cpu 30",
+        "test_param_alone[plain-7ranks] 7 cpu None",
+        "test_param_alone[plain-8ranks] 8 cpu 80",
+        "test_param_alone[own-3ranks] 3 cpu None",
+        "test_hooked[7ranks] 7 cpu 70",
+        "test_hooked[8ranks] 8 cpu 70",
+        "test_class[5ranks] 5 cpu None",
+        "test_class[4ranks] 4 cpu None",
+        "test_method[6ranks] 6 cpu None",
+    ]
