@@ -9,33 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import DTYPES, INF, NAN, Draw
-from torch.utils.checkpoint import checkpoint
+from sharded_programs import X, by_columns, failure, logsumexp, total, world
+from torch.utils.checkpoint import CheckpointFunction
 
 import vcollect as vc
 from vcollect.testing import assert_matches_single_device
-
-
-def world():
-    return dist.group.WORLD
-
-
-def total(x):
-    """A correct, differentiable sum over the ranks."""
-    return vc.unshard(x[None], 0, world()).sum(0)
-
-
-def logsumexp(x):
-    return vc.logsumexp(x, 1, group=world())
-
-
-def by_columns(columns):
-    return vc.Sharding(vocab=world(), vocab_start=int(columns[0]) if len(columns) else 0)
-
-
-def failure(sharded_fn, reference_fn, *inputs, dims=(1,), **options):
-    with pytest.raises(AssertionError) as caught:
-        assert_matches_single_device(sharded_fn, reference_fn, inputs or [X], dims=dims, **options)
-    return str(caught.value)
 
 
 class ScaledGradient(torch.autograd.Function):
@@ -47,9 +25,6 @@ class ScaledGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx, upstream):
         return upstream * ctx.factor, None
-
-
-X = Draw(0).normal(5, 12)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
@@ -154,8 +129,8 @@ def test_small_values_may_cancel_to_zero_or_round_to_the_steps_of_fp16():
 
 
 def test_a_reentrant_checkpoint():
-    def sharded(x):
-        return checkpoint(logsumexp, x, use_reentrant=True)
+    def sharded(x):  # what `checkpoint(..., use_reentrant=True)` calls, after seconds of importing dynamo
+        return CheckpointFunction.apply(logsumexp, True, x)
 
     assert_matches_single_device(sharded, lambda x: x.logsumexp(1), [X], dims=[1])
     message = failure(lambda x: ScaledGradient.apply(sharded(x), world().size()), lambda x: x.logsumexp(1))
@@ -258,6 +233,53 @@ def test_integer_results_are_exact():
     assert_matches_single_device(lambda x: total(x.sum(1)), lambda x: x.sum(1), [x], dims=[1])
     message = failure(lambda x: total(x.sum(1)) + 1, lambda x: x.sum(1), x)
     assert f"{2**60 + 1}, expected {2**60}" in message
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rtol"),
+    [(torch.float64, 1e-9), (torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)],
+)
+def test_the_default_tolerances(dtype, rtol):
+    def tolerances(*values):
+        message = failure(torch.neg, torch.clone, torch.tensor(values, dtype=dtype), dims=[None])
+        return [float(x) for x in re.search(r"rtol=(\S+) and atol=(\S+)", message).groups()]
+
+    assert tolerances(2, 8, -3e4) == pytest.approx([rtol, 8 * rtol])
+    for small in (2**-8, 2**-14):
+        atol = max(rtol * small, min(rtol, 1e-5, 0.01 * small))
+        assert tolerances(small) == pytest.approx([rtol, atol], rel=1e-2)
+
+
+def test_a_reference_near_zero_needs_atol():
+    tiny = X * 1e-14
+    with torch.no_grad():
+        assert_matches_single_device(torch.neg, torch.clone, [tiny], dims=[None])
+        assert "differs" in failure(torch.neg, torch.clone, tiny, dims=[None], atol=1e-20)
+
+
+def test_each_rank_has_its_own_copy_of_the_same_upstream_gradient():
+    seen = []
+
+    def double(upstream):
+        seen.append(upstream.clone())
+        return upstream.mul_(2)
+
+    def sharded(x):
+        y = logsumexp(x / 2 + x.detach() / 2)
+        y.register_hook(double)
+        return y
+
+    assert_matches_single_device(sharded, lambda x: x.logsumexp(1), [X], dims=[1], world_sizes=[3])
+    assert len(seen) == 9
+    assert all(upstream.equal(seen[0]) for upstream in seen)
+
+
+def test_a_tensor_in_a_closure_collects_gradients_and_must_be_a_leaf():
+    leaf = torch.ones(1, requires_grad=True)
+    assert_matches_single_device(lambda x: x * leaf, lambda x: x * leaf, [X], dims=[None])
+    assert leaf.grad is not None
+    inner = leaf.exp()
+    assert "a second time" in failure(lambda x: x * inner, lambda x: x * inner, dims=[None])
 
 
 def test_results_of_the_wrong_shape_or_number():

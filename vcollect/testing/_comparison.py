@@ -13,7 +13,7 @@ _RTOL = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 2e-3, torch.bf
 _MASK = 1e4
 
 # A smaller reference is taken for 0 but for float64's rounding, and so gives no scale.
-_ZERO = 1e-12
+ZERO = 1e-12
 
 # Of fewer elements than this, most can be wrong by chance.
 _MANY = 32
@@ -45,7 +45,7 @@ class Tolerance:
             # In proportion to the tensor: under a fixed atol, the small gradient of a mean would always pass.
             scale = _scale(whole)
             floor = min(rtol, 1e-5)  # for a sum that cancels
-            if scale >= _ZERO:
+            if scale >= ZERO:
                 # Far below the reference, or any small value would pass. But fp16 has no finer steps.
                 step = max(map(smallest_step, floats))
                 floor = 0.0 if gradient else min(floor, max(1e-2 * scale, 2 * step))
@@ -135,7 +135,7 @@ class Comparison:
 
     def small_elements_fault(self, rtol: float, floor: float) -> str | None:
         """Describes a gradient with most of a rank's elements off by `rtol` of their size, and by `floor`."""
-        if not self.is_gradient or self.scale < _ZERO:
+        if not self.is_gradient or self.scale < ZERO:
             return None
         for rank, ((_, expected), error) in enumerate(zip(self.pairs(), self.errors(), strict=True)):
             wrong = error.abs() > (rtol * expected.abs()).clamp(min=floor)

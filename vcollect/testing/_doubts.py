@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vcollect.testing._comparison import Comparison, is_narrow, smallest_step
+from vcollect.testing._comparison import ZERO, Comparison, is_narrow, smallest_step
 from vcollect.testing._splits import Split
 from vcollect.testing._trial import Trial, is_float
 
@@ -71,7 +71,7 @@ class Doubts:
         size = _largest([found.whole.nan_to_num(0, 0, 0)])
         # The inputs' types count only in the run that had them, and not in the one in fp32.
         dtypes = [found.parts[0].dtype, *(self._trial.task.dtypes if tolerance.rtol > 1e-3 else [])]
-        if not size or not (any(map(is_narrow, dtypes)) or tolerance.rtol * size > _LARGE):
+        if size < ZERO or not (any(map(is_narrow, dtypes)) or tolerance.rtol * size > _LARGE):
             return None
         alone, expected = self._trial.alone(split, index), [whole for _, whole in found.pairs()]
         if alone is None or not all(map(tolerance.accepts, alone, expected)):
