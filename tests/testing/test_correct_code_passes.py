@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from harness import DTYPES, Draw
 from sharded_programs import (
@@ -14,6 +15,7 @@ from sharded_programs import (
     upcast,
     variance_by_hand,
 )
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from vcollect.testing import assert_matches_single_device
 
@@ -78,6 +80,17 @@ def reads_the_bits(x):
 def test_code_that_needs_16_bits(device, sharded, offset):
     x = (X + offset).to(device, torch.bfloat16)
     assert_matches_single_device(sharded, lambda x: x.logsumexp(1), [x], dims=[1])
+
+
+def test_one_rank_that_rounds_in_backward_leaves_no_dispatch_mode_behind(device):
+    def sharded(x):
+        if dist.get_rank() == 1:
+            x.register_hook(lambda gradient: gradient.bfloat16().to(gradient.dtype))
+        return logsumexp(x)
+
+    x = X.to(device, torch.bfloat16)
+    assert_matches_single_device(sharded, lambda x: x.logsumexp(1), [x], dims=[1], world_sizes=[3])
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_a_reference_that_rounds_as_16_bit_code_does(device):

@@ -4,7 +4,6 @@ Rounding errors change completely when the inputs change a little. The error of 
 """
 
 import copy
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,18 +46,23 @@ def noise(trial: Trial, split: Split, earlier: Sequence[Outcome], found: Sequenc
 
 def rounds_to_16_bits(trial: Trial, split: Split, earlier: Sequence[Outcome]) -> bool:
     """Whether either function makes a tensor narrower than fp32 from these inputs, as a cast does."""
-    seen: set[torch.dtype] = set()
-    Trial(trial.task, trial.inputs, functools.partial(_DtypeRecorder, seen)).run(split, earlier)
-    return any(map(is_narrow, seen))
+    watcher = _NarrowWatcher()
+    with watcher:
+        Trial(trial.task, trial.inputs)  # runs the reference
+    # One rank at a time. A mode saves and restores flags of the whole process, so modes that overlap on
+    # several ranks would leave those set, and torch.compile would then skip every function.
+    for rank in range(split.ranks):
+        if not watcher.found:
+            trial.run(split, earlier, {rank: watcher})
+    return watcher.found
 
 
-class _DtypeRecorder(TorchDispatchMode):
-    def __init__(self, seen: set[torch.dtype]) -> None:
-        super().__init__()
-        self._seen = seen
+class _NarrowWatcher(TorchDispatchMode):
+    found = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
-            self._seen.update(x.dtype for x in _pytree.tree_leaves(result) if isinstance(x, Tensor))
+            tensors = [x for x in _pytree.tree_leaves(result) if isinstance(x, Tensor)]
+            self.found |= any(is_narrow(x.dtype) for x in tensors)
         return result

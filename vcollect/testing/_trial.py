@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -49,42 +49,43 @@ class Outcome(NamedTuple):
 
 
 class Trial:
-    """Every call of either function runs inside `context()`, with its backward."""
+    """One set of inputs, with the reference's outcome on them."""
 
-    def __init__(
-        self,
-        task: Task,
-        inputs: Sequence[Any],
-        context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
-    ) -> None:
-        self.task, self.inputs, self._context = task, inputs, context
-        in_float64 = _in_float64(inputs)
-        with context():
-            try:
-                call = _Call("reference_fn", task.reference_fn, in_float64, task.wanted)
-            except RuntimeError as error:
-                if re.search("double|float64|dtype", str(error), re.IGNORECASE):
-                    vars(error).setdefault("__notes__", []).append(_FLOAT64_NOTE)
-                raise
-            self._out_dims = _arguments.out_dims(task.out_dim, call.results)
-            generator = torch.Generator().manual_seed(0)
-            self._upstream = [_random_like(x, generator) if is_float(x) else None for x in call.results]
-            self.reference = call.finish(self._upstream)
+    def __init__(self, task: Task, inputs: Sequence[Any]) -> None:
+        self.task, self.inputs = task, inputs
+        try:
+            call = _Call("reference_fn", task.reference_fn, _in_float64(inputs), task.wanted)
+        except RuntimeError as error:
+            if re.search("double|float64|dtype", str(error), re.IGNORECASE):
+                vars(error).setdefault("__notes__", []).append(_FLOAT64_NOTE)
+            raise
+        self._out_dims = _arguments.out_dims(task.out_dim, call.results)
+        generator = torch.Generator().manual_seed(0)
+        self._upstream = [_random_like(x, generator) if is_float(x) else None for x in call.results]
+        self.reference = call.finish(self._upstream)
         self.reference_has_gradient = any(leaf.grad is not None for leaf in call.leaves)
         self.reference_changes = call.changed()
 
-    def run(self, split: Split, earlier: Sequence[Outcome] | None = None) -> list[Outcome]:
+    def run(
+        self,
+        split: Split,
+        earlier: Sequence[Outcome] | None = None,
+        contexts: Mapping[int, AbstractContextManager[object]] | None = None,
+    ) -> list[Outcome]:
         """Each rank's outcome. Backward runs only given an `earlier` run on the same split.
 
         A rank's slice of the upstream gradient depends on the shapes of all ranks' results, and a collective
         to exchange those would pair up with one that the code under test skipped.
+
+        A rank that has an entry in `contexts` runs inside it, with its backward.
         """
 
         def program() -> Outcome:
             rank = dist.get_rank()
             shards = split.shards(self.inputs, rank)
             upstream = None if earlier is None else self._upstream_of(rank, earlier)
-            with torch.set_grad_enabled(self.task.grad_mode), self._context():
+            context = (contexts or {}).get(rank, contextlib.nullcontext())
+            with torch.set_grad_enabled(self.task.grad_mode), context:
                 return _Call("sharded_fn", self.task.sharded_fn, shards, self.task.wanted).finish(upstream)
 
         return virtual.run(program, split.ranks)
