@@ -87,10 +87,10 @@ def _own_copy(arguments: dict[str, Any], item: pytest.Item, *, warn: bool) -> di
 def _warn_of_sharing(name: str, error: Exception, item: pytest.Item) -> None:
     from vcollect._warnings import VirtualRankWarning, warn_once  # this imports torch
 
-    path, line, _ = item.reportinfo()
+    _, line, _ = item.location  # as it was before the test's function was wrapped
     warn_once(
         f"virtual ranks share the fixture {name!r}, since it cannot be deep-copied, so each sees what the "
         f"others do to it. Make it in the test's body, or use --real-ranks. The cause: {error}",
         VirtualRankWarning,
-        (str(path), (line or 0) + 1),
+        (str(item.path), (line or 0) + 1),
     )

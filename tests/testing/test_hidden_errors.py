@@ -12,6 +12,7 @@ from sharded_programs import (
     CORRECT,
     X,
     by_columns,
+    entropy,
     failure,
     largest,
     logits,
@@ -71,10 +72,10 @@ class TestNothingToCompare:
 
     def test_a_gradient_of_nan(self, masked):
         def sharded(x):
-            return total(x.exp().sum(1))
+            return entropy(vc.unshard(x, 1, world()))
 
         def hides_nan_too_late(x):
-            return torch.where(x.isfinite(), x.exp() * x / x, 0).sum(1)
+            return -torch.where(x.isfinite(), x.softmax(1) * x.log_softmax(1), 0).sum(1)
 
         message = failure(sharded, hides_nan_too_late, masked)
         assert "nothing to compare: the reference's gradient of input 0 has only NaN" in message
@@ -172,7 +173,7 @@ class TestWhereItCannotTell:
         assert_matches_single_device(rounded, lambda x: reference(x).bfloat16(), [x], dims=[1])
         assert_matches_single_device(rounded, reference, [x], dims=[1], rtol=1e-2)
 
-    @pytest.mark.parametrize("wrong", [off_by_log_ranks, reference])
+    @pytest.mark.parametrize("wrong", [off_by_log_ranks, lambda x: largest(reference(x)[:, None])[:, 0]])
     def test_an_offset_in_code_that_needs_16_bits(self, device, wrong):
         x = (Draw(3, device).normal(4, 1024) + 100).bfloat16()
         with torch.no_grad():

@@ -157,6 +157,11 @@ def smallest_step(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
 
 
+def largest_finite(tensors: Sequence[Tensor]) -> float:
+    """The size of the largest finite element, or 0 if there is none."""
+    return max((x.nan_to_num(0, 0, 0).abs().max().item() for x in tensors if x.numel()), default=0.0)
+
+
 def _scale(whole: Tensor) -> float:
     """The size of the largest element that is not a mask."""
     sizes = whole.double().abs()

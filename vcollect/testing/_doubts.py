@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vcollect.testing._comparison import ZERO, Comparison, is_narrow, smallest_step
+from vcollect.testing._comparison import ZERO, Comparison, is_narrow, largest_finite, smallest_step
 from vcollect.testing._splits import Split
 from vcollect.testing._trial import Trial, is_float
 
@@ -32,7 +32,7 @@ class Doubts:
         if split.ranks > 1 and (self._mildest is None or split.ranks < self._mildest[0].ranks):
             self._mildest = split, values
         for i, each in enumerate(values):
-            self._worst_errors[i] = max(self._worst_errors[i], _largest(each.errors()))
+            self._worst_errors[i] = max(self._worst_errors[i], largest_finite(each.errors()))
             self._message = self._message or self._narrowed(each, i)
         for each in found[len(values) :]:
             self._message = self._message or self._small_elements(each)
@@ -48,7 +48,11 @@ class Doubts:
         """A 16-bit result of wider inputs, which gets the tolerance of 16 bits."""
         dtypes, dtype = self._trial.task.dtypes, found.parts[0].dtype
         others = (*dtypes, self._trial.reference.results[index].dtype)
-        if not (dtypes and is_narrow(dtype)) or any(map(is_narrow, others)) or not _largest(found.errors()):
+        if (
+            not (dtypes and is_narrow(dtype))
+            or any(map(is_narrow, others))
+            or not largest_finite(found.errors())
+        ):
             return None
         return (
             f"{_TOO_WIDE}: {found.name} is {dtype}, narrower than any input, so it was only compared with "
@@ -68,7 +72,7 @@ class Doubts:
         tolerance, error = found.tolerance, self._worst_errors[index]
         if not (error and is_float(found.whole) and is_float(found.parts[0])):
             return None
-        size = _largest([found.whole.nan_to_num(0, 0, 0)])
+        size = largest_finite([found.whole])
         # The inputs' types count only in the run that had them, and not in the one in fp32.
         dtypes = [found.parts[0].dtype, *(self._trial.task.dtypes if tolerance.rtol > 1e-3 else [])]
         if size < ZERO or not (any(map(is_narrow, dtypes)) or tolerance.rtol * size > _LARGE):
@@ -76,7 +80,7 @@ class Doubts:
         alone, expected = self._trial.alone(split, index), [whole for _, whole in found.pairs()]
         if alone is None or not all(map(tolerance.accepts, alone, expected)):
             return None
-        gap = _largest([(a - b).nan_to_num(0, 0, 0) for a, b in zip(alone, expected, strict=True)])
+        gap = largest_finite([a - b for a, b in zip(alone, expected, strict=True)])
         step = max(torch.finfo(dtype).eps for dtype in dtypes) * 2 ** math.floor(math.log2(size))
         if gap <= 1e-9 * size or error <= min(gap / 2, 2 * step):
             return None
@@ -85,7 +89,3 @@ class Doubts:
             f"rtol={tolerance.rtol:.3g} and atol={tolerance.atol:.3g} ranks that skip their collectives "
             f"would pass too. Try inputs with a smaller offset or shards that differ more, {_OR_RTOL}"
         )
-
-
-def _largest(tensors: Sequence[torch.Tensor]) -> float:
-    return max((x.abs().max().item() for x in tensors if x.numel()), default=0.0)

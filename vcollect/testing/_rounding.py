@@ -1,6 +1,7 @@
 """Tells rounding errors from wrong code, by running the code again.
 
 Rounding errors change completely when the inputs change a little. The error of a wrong formula hardly moves.
+Nor is an error wrong code if rounding the inputs to fp32 would change the exact answer by as much.
 """
 
 import copy
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vcollect.testing._comparison import Comparison, is_narrow
+from vcollect.testing._comparison import Comparison, is_narrow, largest_finite
 from vcollect.testing._splits import Split
 from vcollect.testing._trial import Outcome, Trial, is_float
 
@@ -32,16 +33,34 @@ def widened(inputs: Sequence[Any]) -> list[Any]:
 
 
 def noise(trial: Trial, split: Split, earlier: Sequence[Outcome], found: Sequence[Comparison]) -> list[float]:
-    """For each comparison, the most by which an element's error changes when the inputs shrink a little."""
-    largest = [0.0] * len(found)
+    """For each comparison, the most by which an element's error changes when the inputs shrink a little.
+
+    That misses a rounding which repeats itself, as that of log(2) beside a large offset. So the reference's
+    sensitivity to its inputs is the least that this returns.
+    """
+    largest = _sensitivity(trial, found)
     for factor in _FACTORS:
         inputs = [x.detach() * factor if is_float(x) else x for x in trial.inputs]
         again = Trial(trial.task, inputs).compare(split, earlier, None)
         for i, (old, new) in enumerate(zip(found, again, strict=False)):
             for before, after in zip(old.errors(), new.errors(), strict=True):
-                if before.numel():
-                    largest[i] = max(largest[i], (after - before).abs().max().item())
+                largest[i] = max(largest[i], largest_finite([after - before]))
     return largest
+
+
+def _sensitivity(trial: Trial, found: Sequence[Comparison]) -> list[float]:
+    """The most by which the reference changes when each input moves by up to one step of fp32."""
+    generator = torch.Generator().manual_seed(0)
+
+    def moved(x: Tensor) -> Tensor:
+        steps = torch.rand(x.shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
+        return x.detach().double() * (1 + torch.finfo(torch.float32).eps * steps.to(x.device))
+
+    again = Trial(trial.task, [moved(x) if is_float(x) else x for x in trial.inputs]).reference
+    return [
+        largest_finite([new.cpu().double() - old.whole.double()])
+        for old, new in zip(found, [*again.results, *again.gradients], strict=False)
+    ]
 
 
 def rounds_to_16_bits(trial: Trial, split: Split, earlier: Sequence[Outcome]) -> bool:
