@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import DTYPES, INF, NAN, Draw
+from real_ranks import ROOT
 from sharded_programs import X, by_columns, failure, logsumexp, total, world
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -86,6 +87,12 @@ def test_a_mean_of_means():
     assert "likely cause: a mean of means" in message
 
 
+def test_the_manual_shows_a_real_failure():
+    x = torch.arange(24.0).view(2, 12)
+    message = failure(lambda x: total(x.mean(1)) / world().size(), lambda x: x.mean(1), x)
+    assert f"```\nAssertionError: {message}\n```" in (ROOT / "docs" / "testing.md").read_text()
+
+
 @pytest.mark.parametrize("size", [1, 1e-9])
 @pytest.mark.parametrize(("factor", "words"), [(4, "4× the reference: the world size"), (1 / 4, "1/4 of")])
 def test_a_gradient_scaled_by_the_world_size(factor, words, size):
@@ -102,6 +109,19 @@ def test_a_gradient_scaled_by_the_world_size(factor, words, size):
 def test_a_missing_max_shift(offset):
     message = failure(lambda x: total(x.exp().sum(1)).log(), lambda x: x.logsumexp(1), X + offset)
     assert "likely cause: a missing max shift" in message
+
+
+def test_a_missing_max_shift_does_not_show_on_small_logits():
+    assert_matches_single_device(
+        lambda x: total(x.exp().sum(1)).log(), lambda x: x.logsumexp(1), [X], dims=[1], world_sizes=[2]
+    )
+
+
+def test_a_sum_that_nearly_cancels_needs_atol():
+    functions = (lambda x: total(x.sum(1)), lambda x: x.sum(1))
+    x = torch.tensor([[4096, 1e-4, -4096, 1e-4]])
+    assert "the result differs" in failure(*functions, x, world_sizes=[2])
+    assert_matches_single_device(*functions, [x], dims=[1], world_sizes=[2], atol=1e-3)
 
 
 def test_a_collective_that_all_ranks_skip():
@@ -159,6 +179,16 @@ def test_a_module_as_an_input():
     assert_matches_single_device(apply, lambda x, module: module.double()(x), inputs, **options)
     assert inputs[1].weight.dtype == torch.float32
     assert inputs[1].weight.grad is None
+
+
+def test_the_gradients_of_a_modules_parameters_are_not_compared():
+    assert_matches_single_device(
+        lambda x, module: module.requires_grad_(False)(x),
+        lambda x, module: module.double()(x),
+        [X, torch.nn.Linear(12, 3)],
+        dims=[None, None],
+        world_sizes=[1],
+    )
 
 
 def test_a_collective_that_an_empty_rank_skips():

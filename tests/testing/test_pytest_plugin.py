@@ -83,12 +83,38 @@ def test_filters():
     with pytest.raises(UserWarning):
         warnings.warn("raised")
 
-def test_shares_a_global():
-    SEEN.append(dist.get_rank())
+def test_vcollect_warns():
+    from vcollect._warnings import ShardingWarning, warn_once
+    with warnings.catch_warnings(record=True) as caught:
+        warn_once("caught by the body", ShardingWarning)
+    pathlib.Path(f"caught.{dist.get_rank()}").write_text(str(len(caught)))
+    for _ in range(2):
+        warn_once("left to pytest", ShardingWarning)
+
+@pytest.fixture
+def logged(request):
+    def log(event):
+        with open(f"{request.node.originalname}.log", "a") as file:
+            print(event, dist.get_rank() if dist.is_initialized() else "outside", file=file)
+    log("setup")
+    yield
+    log("teardown")
+
+class TestSharing:
+    def test_state(self, logged):
+        SEEN.append(dist.get_rank())
+        vars(self).setdefault("seen", []).append(dist.get_rank())
+        dist.barrier()
+        pathlib.Path(f"seen.{dist.get_rank()}").write_text(f"{sorted(SEEN)} {sorted(self.seen)}")
+
+def test_skip_on_one(logged):
+    note("skipper")
+    if dist.get_rank() == 1:
+        pytest.skip("only here")
     dist.barrier()
-    pathlib.Path(f"seen.{dist.get_rank()}").write_text(str(sorted(SEEN)))
 
 def test_one_rank_fails():
+    note("failer")
     print("said by", dist.get_rank())
     assert dist.get_rank() + 40 == 40
     dist.barrier()
@@ -106,7 +132,7 @@ def test_xfail():
 
 @pytest.mark.xfail(strict=True)
 def test_xpass():
-    pass
+    note("last")
 
 @pytest.mark.ranks(2, timeout=1)
 def test_one_rank_returns_early():
@@ -137,20 +163,26 @@ def test_keeps_the_group_alive():
     dist.all_reduce(torch.ones(1))
 """
 
-RECORD_EXIT_CODES = """
+RECORD_EXIT_CODES_AND_TIMEOUTS = """
 import pathlib
 from pytest_vcollect._nursery import Nursery
+from pytest_vcollect._processes import Processes
 
 def end(self, pid, end=Nursery.end):
     code = end(self, pid)
     pathlib.Path(f"{pid}.exit").write_text(str(code))
     return code
 
-Nursery.end = end
+def run(self, item, following, timeout, run=Processes.run):
+    pathlib.Path(f"{item.originalname}.timeout").write_text(str(timeout))
+    return run(self, item, following, timeout)
+
+Nursery.end, Processes.run = end, run
 """
 
 VIRTUAL_ONLY = """
-import json, unittest
+import json, types, unittest
+from unittest import mock
 
 @pytest.fixture
 def not_a_leaf():
@@ -187,10 +219,40 @@ def test_patches_are_gone(outside):
 def test_sizes(request):
     assert request.node.name == f"test_sizes[{dist.get_world_size()}ranks]"
 
-def test_skip_on_one():
-    if dist.get_rank() == 1:
-        pytest.skip("only here")
-    dist.barrier()
+@pytest.fixture
+def a_module():
+    return json
+
+def test_modules_are_not_copied(a_module):
+    assert a_module is json
+
+PATCHED = types.SimpleNamespace(by_mock="original", by_context="original")
+
+def test_patches_around_a_collective(monkeypatch):
+    with mock.patch.object(PATCHED, "by_mock", "patched"), monkeypatch.context() as patch:
+        patch.setattr(PATCHED, "by_context", "patched")
+        dist.barrier()
+        if dist.get_rank() == 1:  # rank 0 leaves first
+            dist.recv(torch.ones(1), 0)
+    if dist.get_rank() == 0:
+        dist.send(torch.ones(1), 1)
+
+def test_those_patches_stay():
+    assert PATCHED.by_mock == PATCHED.by_context == "patched"
+
+@pytest.fixture
+def records_the_timeout(monkeypatch):
+    from vcollect import virtual
+    def run(*arguments, timeout, run=virtual.run):
+        with open("timeouts", "a") as file:
+            print(timeout, file=file)
+        return run(*arguments, timeout=timeout)
+    monkeypatch.setattr(virtual, "run", run)
+
+@pytest.mark.ranks(1)
+@pytest.mark.ranks(2, timeout=60)
+def test_timeouts(records_the_timeout):
+    pass
 
 class TestCase(unittest.TestCase):
     def test_unittest(self):
@@ -224,6 +286,13 @@ class Session:
         summary = self.output.partition("warnings summary")[2].partition("-- Docs:")[0]
         return "".join(re.findall(rf"^test_it.py::{test}\[2ranks\]\n((?:  .*\n)+)", summary, re.MULTILINE))
 
+    def names(self):
+        """The tests, in the order in which they ran."""
+        return list(self._cases)
+
+    def lines(self, file):
+        return sorted((self.folder / file).read_text().splitlines())
+
     def pids(self, name):
         return {int(path.read_text()) for path in self.folder.glob(f"{name}.*.pid")}
 
@@ -238,7 +307,8 @@ def virtual(tmp_path_factory):
 def real(tmp_path_factory):
     options = ["-p", "pytest_vcollect", "--real-ranks", "-p", "xdist.plugin", "-n", "1"]
     folder = tmp_path_factory.mktemp("real")
-    (folder / "conftest.py").write_text(RECORD_EXIT_CODES)
+    (folder / "conftest.py").write_text(RECORD_EXIT_CODES_AND_TIMEOUTS)
+    (folder / "test_unmarked.py").write_text("def test_unmarked(): pass")
     return Session(folder, PRELUDE + BOTH + REAL_ONLY, *options)
 
 
@@ -247,6 +317,7 @@ def check_what_both_kinds_share(session):
         assert session[name] == "passed"
     assert session["test_skip_on_all[2ranks]"].startswith("pytest.skip: not today")
     assert "test_it.py:" in session["test_skip_on_all[2ranks]"]
+    assert session["test_skip_on_one[2ranks]"].startswith("pytest.skip: only here")
     assert session["test_skip_in_fixture[2ranks]"].startswith("pytest.skip: no such thing")
     assert session["test_never_reaches_the_ranks[2ranks]"].startswith("pytest.skip: by a mark")
     assert session["test_xfail[2ranks]"].startswith("pytest.xfail: known")
@@ -264,7 +335,6 @@ def test_on_virtual_ranks(virtual):
     assert "raised on virtual rank 1 of 2" in virtual["test_one_rank_fails[2ranks]"]
     assert "_scheduler.py" not in virtual.output
     assert "Deadlock" in virtual["test_one_rank_returns_early[2ranks]"]
-    assert virtual["test_skip_on_one[2ranks]"].startswith("pytest.skip: only here")
     assert "raised on" not in virtual["test_skip_on_one[2ranks]"]
     assert virtual["test_device_changes_nothing[2ranks]"] == "passed"
     assert "not on unittest's" in virtual["test_unittest"]
@@ -292,9 +362,33 @@ def test_warnings_reach_the_summary_through_the_tests_filters(session):
     assert not session.warnings("test_filters")
 
 
-def test_only_virtual_ranks_share_globals(virtual, real):
-    assert (virtual.folder / "seen.1").read_text() == "[0, 1]"
-    assert (real.folder / "seen.1").read_text() == "[1]"
+def test_vcollects_warnings_are_listed_once(session):
+    assert session.warnings("test_vcollect_warns").count("ShardingWarning: left to pytest") == 1
+
+
+def test_only_one_virtual_rank_gets_a_warning_of_vcollect(virtual, real):
+    assert sorted(virtual.lines("caught.0") + virtual.lines("caught.1")) == ["0", "1"]
+    assert real.lines("caught.0") == real.lines("caught.1") == ["1"]
+
+
+def test_only_virtual_ranks_share_globals_and_self(virtual, real):
+    assert virtual.lines("seen.1") == ["[0, 1] [0, 1]"]
+    assert real.lines("seen.1") == ["[1] [1]"]
+
+
+def test_where_fixtures_are_set_up(virtual, real):
+    assert virtual.lines("test_state.log") == ["setup outside", "teardown outside"]
+    assert virtual["test_modules_are_not_copied[2ranks]"] == "passed"
+    assert real.lines("test_state.log") == ["setup 0", "setup 1", "teardown 0", "teardown 1"]
+
+
+def test_timeouts(virtual, real):
+    assert virtual.lines("timeouts") == ["60", "None"]
+    assert real.lines("test_fixtures.timeout") == ["300"]
+
+
+def test_a_patch_that_is_open_across_a_collective_stays(virtual):
+    assert virtual["test_those_patches_stay[2ranks]"] == "passed"
 
 
 def test_monkeypatch_on_virtual_ranks_leaves_nothing_behind(virtual):
@@ -320,7 +414,20 @@ def test_on_real_ranks_under_xdist(real):
     assert len(real.pids("first")) == 2
     assert real.pids("later") == real.pids("first"), "passes and skips keep the processes"
     assert real.pids("after").isdisjoint(real.pids("first")), "a failure replaces them"
+    assert real.pids("failer").isdisjoint(real.pids("skipper")), "so does a skip on one rank"
+    assert real.pids("last").isdisjoint(real.pids("after")), "and an xfail"
     assert not any(Path(f"/proc/{pid}").exists() for pid in real.pids("*"))
+
+
+def test_a_real_rank_that_still_waits_is_killed_with_no_teardown(real):
+    assert real.lines("test_skip_on_one.log") == ["setup 0", "setup 1", "teardown 1"]
+
+
+def test_on_real_ranks_marked_tests_run_last_and_grouped(real):
+    first, *marked = real.names()
+    sizes = [re.search(r"(\d)ranks", name)[1] for name in marked]
+    assert first == "test_unmarked"
+    assert sizes == sorted(sizes)
 
 
 def test_real_ranks_start_from_seed_0_and_do_not_keep_tmp_path(real):
