@@ -79,7 +79,7 @@ def reads_the_bits(x):
 )
 def test_code_that_needs_16_bits(device, sharded, offset):
     x = (X + offset).to(device, torch.bfloat16)
-    assert_matches_single_device(sharded, lambda x: x.logsumexp(1), [x], dims=[1])
+    assert_matches_single_device(sharded, lambda x: x.logsumexp(1), [x], dims=[1], world_sizes=[1, 3])
 
 
 def test_one_rank_that_rounds_in_backward_leaves_no_dispatch_mode_behind(device):

@@ -1,9 +1,11 @@
 """The kit does not pass wrong code for want of a comparison, or because of a wide tolerance."""
 
+import functools
 import math
 import warnings
 
 import pytest
+import sharded_programs
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,7 +15,6 @@ from sharded_programs import (
     X,
     by_columns,
     entropy,
-    failure,
     largest,
     logits,
     logsumexp,
@@ -23,9 +24,12 @@ from sharded_programs import (
 )
 
 import vcollect as vc
-from vcollect.testing import assert_matches_single_device
 
 NARROW = [torch.bfloat16, torch.float16]
+
+# Two ranks are enough to show these errors, and take three splits where the default takes ten.
+passes = functools.partial(vc.testing.assert_matches_single_device, world_sizes=[2])
+failure = functools.partial(sharded_programs.failure, world_sizes=[2])
 
 
 def reference(x):
@@ -38,7 +42,7 @@ def off_by_log_ranks(x):
 
 def warning(sharded_fn, reference_fn, *inputs, dims=(1,), **options):
     with pytest.warns(vc.ToleranceWarning, match="too wide to tell.*pass the rtol") as caught:
-        assert_matches_single_device(sharded_fn, reference_fn, inputs, dims=dims, **options)
+        passes(sharded_fn, reference_fn, inputs, dims=dims, **options)
     assert [each.filename for each in caught] == [__file__]
     return str(caught[0].message)
 
@@ -80,13 +84,11 @@ class TestNothingToCompare:
         message = failure(sharded, hides_nan_too_late, masked)
         assert "nothing to compare: the reference's gradient of input 0 has only NaN" in message
         with torch.no_grad():
-            assert_matches_single_device(sharded, hides_nan_too_late, [masked], dims=[1])
+            passes(sharded, hides_nan_too_late, [masked], dims=[1])
 
     def test_empty_results(self):
         assert "every result of reference_fn is empty" in failure(logsumexp, reference, X[:0])
-        assert_matches_single_device(
-            lambda x: (logsumexp(x), x[:0, :0]), lambda x: (reference(x), x[:0, :0]), [X], dims=[1]
-        )
+        passes(lambda x: (logsumexp(x), x[:0, :0]), lambda x: (reference(x), x[:0, :0]), [X], dims=[1])
 
     @pytest.mark.parametrize("size", [1, 1e-8])
     def test_a_reference_with_no_gradient(self, device, size):
@@ -99,11 +101,11 @@ class TestNothingToCompare:
 
         message = failure(lambda x: (logsumexp(x), total(x.sum(1))), both)
         assert "result 1 of reference_fn has no gradient" in message
-        assert_matches_single_device(lambda x: (logsumexp(x), total(x.detach().sum(1))), both, [X], dims=[1])
+        passes(lambda x: (logsumexp(x), total(x.detach().sum(1))), both, [X], dims=[1])
 
     def test_neither_has_a_gradient(self):
         functions = (lambda x: logsumexp(x.detach()), lambda x: reference(x.detach()))
-        assert_matches_single_device(*functions, [X], dims=[1])
+        passes(*functions, [X], dims=[1])
         assert "input 0 requires a gradient" in failure(*functions, X.clone().requires_grad_())
 
 
@@ -114,7 +116,7 @@ class TestSixteenBitsAreTriedInFp32:
     def test_an_error_beside_an_offset(self, device, offset, wrong):
         x = (Draw(1, device).normal(4, 12) + offset).bfloat16()
         with torch.no_grad():
-            assert "on the same values in fp32" in failure(wrong, reference, x, world_sizes=[2])
+            assert "on the same values in fp32" in failure(wrong, reference, x)
 
     def test_a_mean_that_counts_an_ignored_row(self, device):
         def sharded(x, labels, columns):
@@ -129,6 +131,7 @@ class TestSixteenBitsAreTriedInFp32:
     def test_a_gradient_that_is_slightly_too_large(self, device, dtype):
         message = failure(lambda x: logsumexp(x + (x - x.detach()) * 1e-3), reference, X.to(device, dtype))
         assert "the gradient of input 0 differs" in message
+        assert "rtol=0.0001 " in message
 
 
 def test_a_module_among_the_inputs_is_widened_too(device):
@@ -138,7 +141,7 @@ def test_a_module_among_the_inputs_is_widened_too(device):
     def in_float64(x, module):
         return module.double()(x)
 
-    assert_matches_single_device(lambda x, module: module(x), in_float64, inputs, **options)
+    passes(lambda x, module: module(x), in_float64, inputs, **options)
     assert "in fp32" in failure(lambda x, module: module(x) * 1.002, in_float64, *inputs, **options)
     assert inputs[1].weight.dtype == torch.bfloat16
 
@@ -153,10 +156,25 @@ def test_a_small_term_that_backward_omits(device, backend, dtype, classes):
     assert classes == 512 or "omits or adds a small term" in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("elements", "wrong", "error", "fails"),
+    [(32, 17, 0.015, True), (32, 16, 0.015, False), (31, 30, 0.015, False), (32, 31, 0.005, False)],
+)
+def test_how_many_small_elements_have_to_be_off_and_by_how_much(elements, wrong, error, fails):
+    weights = torch.tensor([1, *[1e-4] * (elements - 1)])
+    errors = torch.zeros(elements)
+    errors[-wrong:] = error * 1e-4
+    functions = (lambda x: (x * weights + (x - x.detach()) * errors).sum(), lambda x: (x * weights).sum())
+    if fails:
+        assert "17 of 32 are off" in failure(*functions, torch.ones(elements), dims=[None])
+    else:
+        passes(*functions, [torch.ones(elements)], dims=[None])
+
+
 def test_a_given_tolerance_is_the_only_one():
     x = (X + 100).bfloat16()
-    assert_matches_single_device(off_by_log_ranks, reference, [x], dims=[1], rtol=1.6e-2)
-    assert_matches_single_device(off_by_log_ranks, reference, [x], dims=[1], atol=2)
+    passes(off_by_log_ranks, reference, [x], dims=[1], rtol=1.6e-2)
+    passes(off_by_log_ranks, reference, [x], dims=[1], atol=2)
     assert "in fp32" in failure(off_by_log_ranks, reference, x, atol=1e-3)
     for option in ({"rtol": 1e-5}, {"atol": 2e-6}):
         LOST_SMOOTHING.check(logits(0, 32000, torch.float32), world_sizes=[1], **option)
@@ -170,8 +188,8 @@ class TestWhereItCannotTell:
             return logsumexp(x).bfloat16()
 
         assert "is torch.bfloat16, narrower than any input" in warning(rounded, reference, x)
-        assert_matches_single_device(rounded, lambda x: reference(x).bfloat16(), [x], dims=[1])
-        assert_matches_single_device(rounded, reference, [x], dims=[1], rtol=1e-2)
+        passes(rounded, lambda x: reference(x).bfloat16(), [x], dims=[1])
+        passes(rounded, reference, [x], dims=[1], rtol=1e-2)
 
     @pytest.mark.parametrize("wrong", [off_by_log_ranks, lambda x: largest(reference(x)[:, None])[:, 0]])
     def test_an_offset_in_code_that_needs_16_bits(self, device, wrong):
@@ -188,13 +206,13 @@ class TestWhereItCannotTell:
             sharded=lambda x, *rest: LOST_SMOOTHING.sharded(x.bfloat16(), *rest)
         )
         with pytest.warns(vc.ToleranceWarning, match="in its small elements"):
-            program.check(logits(0, 512, torch.bfloat16, device))
+            program.check(logits(0, 512, torch.bfloat16, device), world_sizes=[2])
 
     def test_it_warns_once_for_each_line(self):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):
-                assert_matches_single_device(lambda x: logsumexp(x).half(), reference, [X], dims=[1])
+                passes(lambda x: logsumexp(x).half(), reference, [X], dims=[1])
         assert [each.category for each in caught] == [vc.ToleranceWarning]
 
 
@@ -208,7 +226,7 @@ class TestOverwrittenInputs:
 
         with torch.set_grad_enabled(grad_mode):
             assert "rank 0 overwrites input 0" in failure(sharded, reference, X.to(device))
-            assert_matches_single_device(sharded, reference, [X.to(device)], dims=[1], allow_overwrite=True)
+            passes(sharded, reference, [X.to(device)], dims=[1], allow_overwrite=True)
 
     def test_in_backward(self):
         def sharded(x):
@@ -226,7 +244,5 @@ class TestOverwrittenInputs:
         assert "rank 1 overwrites input 1" in message
 
     def test_an_input_may_be_returned_or_changed_by_both(self):
-        assert_matches_single_device(lambda x: x.mul_(2)[0], lambda x: x[0] * 2, [X], dims=[None])
-        assert_matches_single_device(
-            lambda x: logsumexp(x.mul_(2)), lambda x: reference(x.mul_(2)), [X], dims=[1]
-        )
+        passes(lambda x: x.mul_(2)[0], lambda x: x[0] * 2, [X], dims=[None])
+        passes(lambda x: logsumexp(x.mul_(2)), lambda x: reference(x.mul_(2)), [X], dims=[1])
