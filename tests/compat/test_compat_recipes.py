@@ -1,26 +1,19 @@
 """The recipes of docs/migrating.md, taken from the page, against each library's definition in float64."""
 
-import functools
 import itertools
-import re
 import types
-from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from harness import DTYPES, INF, NAN, Draw, assert_gradient, assert_value, exact, mine, on_ranks
+from manual import code_of
 
 import vcollect as vc
 
-PAGE = Path(__file__).parents[2] / "docs" / "migrating.md"
 
-
-@functools.cache
 def page():
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
-        exec(compile(block, PAGE.name, "exec"), names)
-    return types.SimpleNamespace(**names)
+    return code_of("migrating.md")
 
 
 def shard(whole):
@@ -75,6 +68,29 @@ def test_nemo_rls_logprobs_score_the_next_token(device):
         assert logprobs.dtype == torch.float32
         assert_value(logprobs, expected)
         assert_gradient(x.grad, leaf.grad[..., columns], scale[..., columns])
+
+
+@on_ranks(1, 2)
+def test_nemo_rls_logprobs_treat_a_label_out_of_range_as_a_fault(device):
+    x, target = shard(Draw(0, device).normal(1, 3, 4)), torch.tensor([[0, 4, 1]], device=device)
+    arguments = x, target, dist.get_rank() * x.shape[-1], dist.group.WORLD
+    if device == "cpu":
+        with pytest.raises(ValueError, match="target"):
+            page().from_parallel_logits_to_logprobs(*arguments)
+    else:
+        assert page().from_parallel_logits_to_logprobs(*arguments).isnan().tolist() == [[True, False]]
+
+
+def test_the_trainers_loss_is_the_mean_if_the_trainer_gives_no_count(device, backend):
+    logits = Draw(0, device).normal(2, 3, 5)
+    labels = torch.tensor([[1, -100, 4], [0, 2, 3]], device=device)
+    loss = page().causal_lm_loss(types.SimpleNamespace(logits=logits), labels)
+    assert_value(loss, torch.nn.functional.cross_entropy(logits[:, :-1].double().mT, labels[:, 1:]))
+
+
+def test_switching_a_model_that_is_not_megatrons_raises():
+    with pytest.raises(ValueError, match="none of Megatron's"):
+        page().switch_megatron_loss(torch.nn.Linear(1, 1))
 
 
 def kl(p, q):
@@ -156,3 +172,15 @@ def test_flashinfers_merge_keeps_its_dtypes_and_skips_empty_states(device, backe
         assert (merged_v.dtype, merged_s.dtype) == (torch.float16, torch.float32)
         assert torch.equal(merged_v, expected[0])
         assert_value(merged_s, expected[1].double())
+
+
+@on_ranks(2)
+def test_flashinfers_states_merge_when_stacked_or_on_ranks(device):
+    draw, rank = Draw(0, device), dist.get_rank()
+    scores, values = draw.normal(3, 2, 4, 5).double(), draw.normal(3, 2, 4, 5, 8).double()
+    v, s = (x.float() for x in attend(scores, values))  # [tokens, states, heads, ...]
+    expected = attend(torch.cat(scores.unbind(1), 2), torch.cat(values.unbind(1), 2))
+    stacked = vc.merge_states(v, s, dim=1, base="2")
+    across = vc.all_merge_states(v[:, rank], s[:, rank], dist.group.WORLD, base="2")
+    for actual, wanted in zip((*stacked, *across), expected * 2, strict=True):
+        assert_value(actual, wanted)
