@@ -116,7 +116,9 @@ def run_trainer():
         "recipe, with the Trainer's smoothing": run(PAGE.causal_lm_loss, label_smoothing_factor=0.1),
         "start": weights(llama()),
         "one step": run(PAGE.causal_lm_loss, max_steps=1),
-        "sharding": run(loss_with(sharding=vc.Sharding(batch=dist.group.WORLD, grad_sync="mean")), max_steps=1),
+        "sharding": run(
+            loss_with(sharding=vc.Sharding(batch=dist.group.WORLD, grad_sync="mean")), max_steps=1
+        ),
         "no denominator": run(loss_with(denominator=None), max_steps=1),
         "override": run(kind=OverridingTrainer, max_steps=1),
     }

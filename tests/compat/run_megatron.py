@@ -63,7 +63,9 @@ def run_models():
     for model in (plain, torch.nn.Sequential(wrapped), fused):
         PAGE.switch_megatron_loss(model)
     results = {"plain": step(plain), "wrapped": step(wrapped), "fused": step(fused)}
-    with mock.patch.object(tensor_parallel, "vocab_parallel_cross_entropy", PAGE.vocab_parallel_cross_entropy):
+    with mock.patch.object(
+        tensor_parallel, "vocab_parallel_cross_entropy", PAGE.vocab_parallel_cross_entropy
+    ):
         results["assigned"] = step(gpt())
     return results | {"stock": step(gpt()), "float64": step(gpt(), in_float64=True)}
 
