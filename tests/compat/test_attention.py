@@ -1,6 +1,5 @@
 """The recipe of docs/attention.md on torch's fused kernels, against attention over all keys in float64."""
 
-import functools
 from unittest import mock
 
 import pytest
@@ -110,11 +109,11 @@ def error(actual, expected):
 
 
 def assert_close(actuals, expecteds):
-    """A 16-bit kernel rounds its weights and its results, so the error as a whole is about one `eps`."""
+    """A 16-bit kernel rounds its weights and its results, so the error as a whole is a good part of `eps`."""
     for actual, expected in zip(actuals, expecteds, strict=True):
         eps = torch.finfo(actual.dtype).eps
         assert actual.shape == expected.shape
-        assert error(actual, expected) < {2: 2 * eps, 4: 1e-5, 8: 1e-12}[actual.dtype.itemsize]
+        assert error(actual, expected) < {2: eps, 4: 1e-5, 8: 1e-12}[actual.dtype.itemsize]
 
 
 @pytest.mark.parametrize(
@@ -226,13 +225,15 @@ def test_each_rank_may_hold_one_part_or_no_keys(device):
 def test_flex_attentions_results_merge_as_they_are():
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
-    def causal(score, batch, head, query, key, length):
-        return torch.where(key <= query + length - QUERIES, score, -INF)
+    def causal(length):
+        return lambda score, batch, head, query, key: torch.where(
+            key <= query + length - QUERIES, score, -INF
+        )
 
     inputs, upstream = draw_inputs(flash, torch.bfloat16)
     attend, states = torch.compile(flex_attention, dynamic=False), []
     for query, keys, values in split(*inputs):
-        masked = functools.partial(causal, length=keys.shape[2])
+        masked = causal(keys.shape[2])
         output, aux = attend(query, keys, values, masked, scale=SCALE, return_aux=AuxRequest(lse=True))
         assert torch.equal(aux.lse.isneginf(), ~causal_mask(keys).any(-1).expand(BATCH, HEADS, -1))
         states.append((output, aux.lse))

@@ -47,6 +47,15 @@ def test_verls_entropy_holds_where_the_stand_in_label_is_masked(device):
     assert_gradient(x.grad, torch.zeros_like(x), torch.ones_like(x))
 
 
+@on_ranks(2)
+def test_one_call_gives_verls_entropy_and_the_logprobs(device):
+    whole, labels = Draw(0, device).normal(2, 6), torch.tensor([4, -100], device=device)
+    stats = vc.token_stats(shard(whole), labels, sharding=vc.Sharding(vocab=dist.group.WORLD))
+    log_p, kept = whole.double().log_softmax(-1), labels != -100
+    assert_value(stats.logprob, log_p[:, 4] * kept)
+    assert_value(stats.entropy, -(log_p.exp() * log_p).sum(-1) * kept)
+
+
 @on_ranks(1, 2, 3)
 def test_nemo_rls_logprobs_score_the_next_token(device):
     draw, world = Draw(0, device), dist.group.WORLD
