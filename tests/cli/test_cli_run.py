@@ -1,12 +1,17 @@
 """`vcollect run` on programs written for torchrun."""
 
+import builtins
+import importlib
 import logging
 import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from cli_calls import assert_refused, vcollect
@@ -14,6 +19,7 @@ from real_ranks import run_launcher
 
 from vcollect.virtual import _script, _threads
 from vcollect.virtual._one_gpu import OneGpu
+from vcollect.virtual._own_modules import OwnModules
 
 PREAMBLE = (
     "import os, signal, sys, torch, torch.distributed as dist; "
@@ -81,6 +87,28 @@ def test_each_rank_has_its_own_copy_of_the_scripts_modules(monkeypatch):
     """)
     del sys.modules["installed"], sys.modules["in_venv"]
     assert printed(finished) == [f"{f'[{rank}] ' * 4}[0, 1] [0, 1] True {rank}" for rank in range(2)]
+
+
+def test_the_import_hook_imports_nothing_itself(monkeypatch):
+    """An import from inside the hook would enter the hook again."""
+    monkeypatch.syspath_prepend(write("src/on_path.py").parent)
+    importlib.reload(sysconfig)  # as in a new interpreter, it now has to import its data on first use
+    modules, imported, real_import = OwnModules(Path.cwd(), package=None), [], builtins.__import__
+    monkeypatch.setattr(sys, "meta_path", [importlib.machinery.PathFinder])
+    with modules.watching(), monkeypatch.context() as patch:
+        patch.setattr(builtins, "__import__", lambda *a, **k: imported.append(a[0]) or real_import(*a, **k))
+        found = [modules.find_spec(name, None).name for name in ("on_path", "tabnanny")]
+    assert (found, imported) == (["on_path", "tabnanny"], [])
+
+
+@pytest.mark.filterwarnings("ignore::ImportWarning")
+def test_a_module_is_found_in_a_zip_file_and_past_a_finder_of_the_old_kind(monkeypatch):
+    with zipfile.ZipFile("code.zip", "w") as archive:
+        archive.writestr("zipped.py", "ranks = []")
+    monkeypatch.syspath_prepend(Path("code.zip").absolute())
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_module=lambda *_: None), *sys.meta_path])
+    finished = job("import zipped; zipped.ranks.append(rank); dist.barrier(); print(zipped.ranks)")
+    assert printed(finished) == ["[0]", "[1]"]
 
 
 def test_a_module_can_hand_over_while_it_is_imported():

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import importlib.abc
 import logging
+import os
 import sys
 import sysconfig
 import traceback
@@ -26,12 +27,16 @@ class OwnModules(importlib.abc.MetaPathFinder):
 
     Those are the package of the program, and whatever else is first imported during the run from outside
     the standard library and the folders that packages are installed in.
+
+    Nothing that `find_spec` calls may import a module, since that would call it again halfway through.
+    ``sysconfig`` and ``Path.glob`` both import on first use, depending on the version of Python.
     """
 
     def __init__(self, folder: Path, package: str | None) -> None:
         self._package = package
         self._names = {"__main__"}
         self._is_own_folder = {folder: True}
+        self._standard_library = Path(sysconfig.get_path("stdlib")).resolve()
         # A rank can hand over halfway through an import, so the lock that it holds has to go with it.
         locks = _torch_internals.import_locks()
         self._tables: list[dict[str, Any]] = [sys.modules, locks, logging.root.manager.loggerDict]
@@ -81,7 +86,8 @@ class OwnModules(importlib.abc.MetaPathFinder):
             self._names.add(name)
         elif path is None and name not in sys.modules:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                if (spec := finder.find_spec(name, path, target)) is not None:
+                # Up to Python 3.11, a finder may have only the older ``find_module``.
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                     if self._is_own(spec):
                         self._names.add(name)
                     return spec
@@ -94,8 +100,15 @@ class OwnModules(importlib.abc.MetaPathFinder):
         folders = [Path(place).resolve().parent for place in places]
         for folder in folders:
             if folder not in self._is_own_folder:
-                self._is_own_folder[folder] = not _holds_installed_code(folder)
+                self._is_own_folder[folder] = not self._holds_installed_code(folder)
         return bool(folders) and all(self._is_own_folder[folder] for folder in folders)
+
+    def _holds_installed_code(self, folder: Path) -> bool:
+        return (
+            folder.is_relative_to(self._standard_library)
+            or not {"site-packages", "dist-packages"}.isdisjoint(folder.parts)
+            or _holds_package_metadata(folder)  # as after `pip install --target`
+        )
 
     def _read(self) -> list[dict[str, Any]]:
         return [{name: table[name] for name in self._names if name in table} for table in self._tables]
@@ -107,9 +120,8 @@ class OwnModules(importlib.abc.MetaPathFinder):
             table.update(own)
 
 
-def _holds_installed_code(folder: Path) -> bool:
-    return (
-        folder.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-        or not {"site-packages", "dist-packages"}.isdisjoint(folder.parts)
-        or any(folder.glob("*.dist-info"))  # as after `pip install --target`
-    )
+def _holds_package_metadata(folder: Path) -> bool:
+    try:
+        return any(name.endswith(".dist-info") for name in os.listdir(folder))  # noqa: PTH208
+    except OSError:  # a zip file on the path, for example
+        return False
