@@ -12,9 +12,10 @@ if (($# < 1)) || [[ $1 == -* ]]; then
     exit 2
 fi
 
-# The arguments of verify start with one of its options or operations, and neither looks like these.
+# The arguments of verify start with one of its options (--device, --json, --ranks, --help) or operations.
 case ${2:-} in
-    -m | --module | --prefix | --trace | --timeout | --timeout=* | *.py | */*)
+    --de* | --j* | --ra* | --h* | -h) ;;
+    -* | *.py | */*)
         exec "${PYTHON:-python3}" -m vcollect run --nproc-per-node "$@"
         ;;
 esac

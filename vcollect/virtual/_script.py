@@ -8,40 +8,56 @@ import logging
 import os
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from . import _torch_internals
 from ._one_gpu import OneGpu
+from ._output import Route, routed_output
 from ._own_modules import OwnModules
-from ._prefix import prefixed_output
 from ._run import exclusive, run_world
 from ._signals import Signals
 from ._slot import Slot, attributes, patched
 from ._threads import OwnThreads
 
 
+class Worker(NamedTuple):
+    """What the launcher gives one rank."""
+
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    stdout: Route
+    stderr: Route
+
+
 def run_script(
-    argv: Sequence[str], world_size: int, *, is_module: bool, prefix: bool, timeout: float | None
+    name: str,
+    workers: Sequence[Worker],
+    *,
+    is_module: bool,
+    timeout: float | None,
+    forwarded_signals: Sequence[int],
+    shutdown_timeout: float,
 ) -> None:
-    """Run ``python *argv``, or ``python -m *argv``, on every rank.
+    """Run ``python name``, or ``python -m name``, on a rank for each worker.
 
     Raises:
         SystemExit: A rank exited with a failure, or the job got a signal. The message says which.
         BaseException: What `run` raises.
     """
-    program = argv[0] if is_module else str(Path(argv[0]).absolute())
+    program = name if is_module else str(Path(name).absolute())
     folder = Path.cwd() if is_module else Path(program).resolve().parent
     modules = OwnModules(folder, package=program.partition(".")[0] if is_module else None)
-    signals = Signals(world_size)
+    signals = Signals(len(workers), forwarded_signals, shutdown_timeout)
     threads = OwnThreads()
     gpu = _one_gpu()
 
     def main(rank: int) -> None:
-        os.environ.update(_torchrun_environment(rank, world_size))
-        sys.argv = list(argv)
+        os.environ.update(workers[rank].environment)
+        sys.argv = [name, *workers[rank].arguments]
         with gpu or contextlib.nullcontext(), _exit_status(rank), contextlib.ExitStack() as at_exit:
             at_exit.callback(modules.run_exit_handlers)
             with _successful_exit():
@@ -59,9 +75,10 @@ def run_script(
             threads.watching(),
             signals.forwarding(),
             gpu.elsewhere() if gpu else contextlib.nullcontext(),
-            prefixed_output() if prefix else contextlib.nullcontext(),
+            routed_output("stdout", [worker.stdout for worker in workers]),
+            routed_output("stderr", [worker.stderr for worker in workers]),
         ):
-            programs = [functools.partial(main, rank) for rank in range(world_size)]
+            programs = [functools.partial(main, rank) for rank in range(len(workers))]
             run_world(programs, timeout, [modules.slot(), *_interpreter_slots()])
     except (KeyboardInterrupt, SystemExit) as stop:
         if signals.received is None:
@@ -94,22 +111,6 @@ def _exit_status(rank: int) -> Iterator[None]:
         if stop.code is not None and stop.code != 0:
             how = f"with code {stop.code:d}" if isinstance(stop.code, int) else f"with: {stop.code}"
             raise SystemExit(f"rank {rank} exited {how}") from None
-
-
-def _torchrun_environment(rank: int, world_size: int) -> dict[str, str]:
-    """What torchrun sets on one node, besides the variables that every virtual rank has."""
-    return {
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
-        "ROLE_RANK": str(rank),
-        "ROLE_WORLD_SIZE": str(world_size),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "29500",  # nothing listens there
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_RUN_ID": "none",
-    }
 
 
 def _interpreter_slots() -> Iterator[Slot]:

@@ -8,7 +8,7 @@ import functools
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,29 +17,28 @@ from vcollect._warnings import VirtualRankWarning, warn_once
 from ._scheduler import Rank, current_rank
 from ._slot import patched
 
-_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-
-# Seconds that ranks get to finish once their handlers have run. It is what torchrun gives.
-_SHUTDOWN_TIME = 30.0
-
 _set_handler = signal.signal
 
 
 class Signals:
-    """The ranks' signal handlers. Python itself lets only the main thread have any."""
+    """The ranks' signal handlers. Python itself lets only the main thread have any.
 
-    def __init__(self, world_size: int) -> None:
+    Once their handlers of a ``forwarded`` signal have run, ranks get ``shutdown_timeout`` seconds to finish.
+    """
+
+    def __init__(self, world_size: int, forwarded: Sequence[int], shutdown_timeout: float) -> None:
+        self._forwarded = forwarded
         self.received: signal.Signals | None = None
         self._world_size = world_size
         self._handlers: dict[int, dict[Rank, Any]] = {}
         self._callers_handlers: dict[int, Any] = {}
         self._pid = os.getpid()
-        self._deadline = threading.Timer(_SHUTDOWN_TIME, self._repeat)
+        self._deadline = threading.Timer(shutdown_timeout, self._repeat)
 
     @contextlib.contextmanager
     def forwarding(self) -> Iterator[None]:
         with patched(signal, signal=self._register), contextlib.ExitStack() as undo:
-            for number in _FORWARDED if _on_main_thread() else ():
+            for number in self._forwarded if _on_main_thread() else ():
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):  # ignored, as under nohup
                     self._callers_handlers[number] = _set_handler(number, self._receive)
                     undo.callback(_set_handler, number, self._callers_handlers[number])
@@ -51,9 +50,10 @@ class Signals:
         # A debugger's handler would stop in the wrong thread, and pdb expects to be refused here.
         if rank is None or _on_main_thread() or isinstance(getattr(handler, "__self__", None), bdb.Bdb):
             return _set_handler(number, handler)
-        if number not in _FORWARDED and callable(handler):
+        if number not in self._forwarded and callable(handler):
             warn_once(
-                f"virtual ranks do not call handlers of signal {number}. Use torchrun if the job needs it",
+                f"virtual ranks do not call handlers of signal {number}. If it is meant to end the job, name "
+                "it in --signals-to-handle. Otherwise use torchrun",
                 VirtualRankWarning,
             )
         handlers = self._handlers.setdefault(number, {})

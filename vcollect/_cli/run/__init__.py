@@ -11,8 +11,14 @@ from typing import Any
 
 import vcollect as vc
 from vcollect._cli.errors import UsageError
-from vcollect._cli.options import number, positive_int
+from vcollect._cli.options import number
+from vcollect._cli.run.torchrun_options import WITHOUT_EFFECT, add_torchrun_options
 from vcollect.virtual._script import run_script
+
+NO_RESTART = (
+    "vcollect run: the job is not restarted, despite --max-restarts: the failed ranks' state is still in "
+    "this process. Run it again, or use torchrun"
+)
 
 
 def add_parser(subparsers: Any) -> None:
@@ -22,19 +28,11 @@ def add_parser(subparsers: Any) -> None:
         usage="%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARGUMENT...]",
         description="Run a program as torchrun would, but with every rank in this process, one at a time. "
         "It may ask for NCCL or gloo, and every CUDA index means the same GPU.",
-        epilog="Exit code: 0 if every rank succeeds, 1 for any failure or Ctrl-C, 2 for bad usage.",
+        epilog=f"torchrun's {', '.join(WITHOUT_EFFECT)} are accepted and have no effect. "
+        "Exit code: 0 if every rank succeeds, 1 for any failure or Ctrl-C, 2 for bad usage.",
         allow_abbrev=False,  # or the program's own options could be refused as ambiguous
     )
     parser.set_defaults(run=run)
-    parser.add_argument(
-        "-n",
-        "--nproc-per-node",
-        metavar="N",
-        type=positive_int,
-        default=1,
-        help="the number of ranks (default: 1)",
-    )
-    parser.add_argument("-m", "--module", action="store_true", help="run a module, as 'python -m' does")
     parser.add_argument("--prefix", action="store_true", help="start each line of output with '[rankN]: '")
     parser.add_argument("--trace", action="store_true", help="end with a table of the collectives, on stderr")
     parser.add_argument(
@@ -43,6 +41,7 @@ def add_parser(subparsers: Any) -> None:
         type=number("a positive number of seconds", lambda x: 0 < x < math.inf),
         help="fail if the whole run takes longer, and say where each rank is (default: no limit)",
     )
+    add_torchrun_options(parser)
     parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -50,17 +49,30 @@ def run(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if not argv:
         raise UsageError("name a script, or a module after -m")
-    if not args.module and not Path(argv[0]).exists():
+    is_module = args.module and not args.run_path
+    if not is_module and not Path(argv[0]).exists():
         raise UsageError(f"{argv[0]}: no such file")
+    from vcollect._cli.run.workers import prepared_workers  # too slow to import for every command
+
     code = 0
-    with vc.virtual.trace() if args.trace else contextlib.nullcontext() as record:
+    with (
+        prepared_workers(args, argv[1:]) as workers,
+        vc.virtual.trace() if args.trace else contextlib.nullcontext() as record,
+    ):
         try:
             run_script(
-                argv, args.nproc_per_node, is_module=args.module, prefix=args.prefix, timeout=args.timeout
+                argv[0],
+                workers,
+                is_module=is_module,
+                timeout=args.timeout,
+                forwarded_signals=args.signals_to_handle,
+                shutdown_timeout=args.shutdown_timeout,
             )
         except BaseException as error:
             sys.stdout.flush()  # so that the report comes last where both streams go to one file
             _print_failure(error)
+            if args.max_restarts:
+                print(NO_RESTART, file=sys.stderr)
             code = 1  # as torchrun, whatever the rank's own code
     if record is not None:
         sys.stdout.flush()
