@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,41 @@ def test_slurm_starts_one_agent_on_each_node(python_calls, tmp_path):
         assert (agent.training_script, agent.training_script_args) == ("train.py", ["a b"])
 
 
+@pytest.fixture
+def srun_options(tmp_path):
+    """Run the Slurm script with an srun that only prints its options. Returns those, and stderr."""
+    stand_in(tmp_path, "scontrol", "echo 127.0.0.1")
+    stand_in(tmp_path, "srun", 'while [[ $1 == --* ]]; do echo "$1"; shift; done')
+
+    def run(ranks, **variables):
+        job = {"JOB_ID": 1, "JOB_NODELIST": "node0", "JOB_NUM_NODES": 1, **variables}
+        env = [f"SLURM_{name}={value}" for name, value in job.items()]
+        finished = run_launcher(
+            ["env", "-i", f"PATH={tmp_path}:/usr/bin:/bin", *env, LAUNCH / "slurm.sh", ranks]
+        )
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout.split(), finished.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("page", ["docs/command-line.md", "launch/slurm.sh"])
+def test_the_documented_sbatch_command_gives_every_rank_cpus(srun_options, page):
+    command = re.search(r"sbatch (--nodes.*) launch/slurm.sh", (ROOT / page).read_text())[1]
+    asked = dict(option.split("=") for option in command.split())
+    cpus, gpus = asked["--cpus-per-task"], asked["--gpus-per-node"]
+    options, stderr = srun_options("gpu", CPUS_PER_TASK=cpus, CPUS_ON_NODE=cpus, GPUS_ON_NODE=gpus)
+    assert (f"--cpus-per-task={cpus}" in options, stderr) == (True, "")
+
+
+@pytest.mark.parametrize("ranks", ["8", "gpu"])
+@pytest.mark.parametrize("cpus", [1, 8])
+def test_slurm_warns_of_fewer_cpus_than_ranks(srun_options, ranks, cpus):
+    options, stderr = srun_options(ranks, CPUS_ON_NODE=cpus, GPUS_ON_NODE=8)
+    assert not any("cpus" in option for option in options)  # the job may have used --cpus-per-gpu
+    assert ("--cpus-per-task=8 or more" in stderr) == (cpus == 1)
+
+
 def test_virtual_passes_the_ranks_to_verify(python_calls, tmp_path):
     torch.save(torch.randn(4, 6), tmp_path / "x.pt")
     (call,) = python_calls(LAUNCH / "virtual.sh", 5, "logsumexp", tmp_path / "x.pt", "--dim=0", "--json")
@@ -100,13 +136,17 @@ def test_virtual_passes_the_ranks_to_verify(python_calls, tmp_path):
     assert vcollect(*call[2:]).json()["ranks"] == 5
 
 
-@pytest.mark.parametrize("program", [["my job.py"], ["./job"], ["-m", "job"], ["--prefix", "job.py"]])
+@pytest.mark.parametrize(
+    "program", [["my job.py"], ["./job"], ["-m", "job"], ["--prefix", "job.py"], ["--standalone", "job.py"]]
+)
 def test_virtual_runs_a_program(python_calls, program):
     (call,) = python_calls(LAUNCH / "virtual.sh", 3, *program, "a b")
     assert call == ["-m", "vcollect", "run", "--nproc-per-node", "3", *program, "a b"]
 
 
-@pytest.mark.parametrize("arguments", [[], ["--device=cpu"], ["kl_div", "data/p.pt", "data/q.pt"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["--device=cpu"], ["--json"], ["kl_div", "data/p.pt", "data/q.pt"]]
+)
 def test_virtual_verifies_without_a_program(python_calls, arguments):
     (call,) = python_calls(LAUNCH / "virtual.sh", 3, *arguments)
     assert call == ["-m", "vcollect", "verify", "--ranks", "3", *arguments]
