@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,23 @@ def save_npy(array, path):
         np.save(file, array)
 
 
+def save_npz(path, save=np.savez, **arrays):
+    with Path(path).open("wb") as file:
+        save(file, **{name: np.asarray(array) for name, array in arrays.items()})
+
+
+def save_safetensors(path, metadata=None, **tensors):
+    pytest.importorskip("safetensors.torch").save_file(tensors, path, metadata)
+
+
+def save_safetensors_that_start_like_a_pickle(path):
+    for length in range(256):
+        save_safetensors(path, {"note": "x" * length}, p=P)
+        if Path(path).read_bytes()[0] == 0x80:
+            return
+    pytest.fail("no header had that length")
+
+
 def save_as_if_from_a_gpu(path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")
@@ -44,6 +62,10 @@ READABLE = {
     "sparse": lambda path: torch.save(P.to_sparse(), path),
     "dict with one tensor": lambda path: torch.save({"step": 3, "probs": P}, path),
     "npy": lambda path: save_npy(P.numpy(), path),
+    "npz": lambda path: save_npz(path, p=P),
+    "compressed npz": lambda path: save_npz(path, np.savez_compressed, p=P),
+    "safetensors": lambda path: save_safetensors(path, p=P),
+    "safetensors like a pickle": save_safetensors_that_start_like_a_pickle,
     "big-endian": lambda path: save_npy(P.numpy().astype(">f4"), path),
     "Fortran order": lambda path: save_npy(np.asfortranarray(P.numpy()), path),
     "float64 beside float32": lambda path: save_npy(P.double().numpy(), path),
@@ -54,6 +76,28 @@ READABLE = {
 def test_every_form_of_a_tensor_gives_the_same_answer(form):
     READABLE[form]("file")
     assert_verified("kl_div", "file", "q.pt", value=kl(P, Q))
+
+
+@pytest.mark.parametrize("save", [save_npz, save_safetensors, lambda path, **both: torch.save(both, path)])
+def test_a_name_chooses_among_several_tensors(save):
+    save("at 12:30", **{"p": P, "layer:q": Q})
+    assert_verified("kl_div", "at 12:30:p", "at 12:30:layer:q", value=kl(P, Q))
+    assert_refused(vcollect("verify", "kl_div", "at 12:30", "q.pt"), "'p'", "'layer:q'", "FILE:NAME")
+    assert_refused(vcollect("verify", "kl_div", "at 12:30:r", "q.pt"), "has no 'r'", "'layer:q'")
+    assert_refused(vcollect("verify", "kl_div", "p.pt:p", "q.pt"), "leave out ':p'")
+
+
+def test_safetensors_may_hold_bf16_logits_and_their_labels():
+    logits, labels = P.log().bfloat16(), torch.arange(5, dtype=torch.int32)
+    save_safetensors("batch", logits=logits, labels=labels)
+    expected = F.cross_entropy(logits.double(), labels.long())
+    assert_verified("cross_entropy", "batch:logits", "batch:labels", value=expected)
+
+
+def test_a_safetensors_file_names_the_package_that_it_needs(monkeypatch):
+    Path("file").write_bytes((2).to_bytes(8, "little") + b"{}")
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    assert_refused(vcollect("verify", "kl_div", "file", "q.pt"), "pip install safetensors")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
@@ -126,9 +170,14 @@ def truncated(form, keep):
     return write
 
 
-def save_npz(path):
-    with path.open("wb") as file:
-        np.savez(file, p=P.numpy())
+def extended(form, more=None):
+    """Saved twice to one file, or once with more bytes after it."""
+
+    def write(path):
+        READABLE[form](path)
+        path.write_bytes(path.read_bytes() + (more or path.read_bytes()))
+
+    return write
 
 
 class LeavesAMark:
@@ -140,12 +189,20 @@ UNREADABLE = {
     "missing": (lambda path: None, "No such file"),
     "directory": (Path.mkdir, "Is a directory"),
     "empty": (Path.touch, "is empty"),
-    "text": (lambda path: path.write_text("0.1,0.9\n"), "not a .pt or .npy file"),
+    "text": (lambda path: path.write_text("0.1,0.9\n"), "not a .pt, .safetensors, .npy or .npz file"),
     "cut pt": (truncated("pt", -100), "truncated"),
     "old pt": (lambda path: torch.save(P, path, _use_new_zipfile_serialization=False), "before 1.6"),
     "cut npy": (truncated("npy", -100), "truncated"),
     "cut npy header": (truncated("npy", 30), "truncated"),
-    "npz": (save_npz, ".npz archive"),
+    "cut npz": (truncated("npz", -100), "truncated"),
+    "cut safetensors": (truncated("safetensors", -100), "truncated"),
+    "npy twice": (extended("npy"), "more than one array"),
+    "npy and more": (extended("npy", b"more"), "after the end of its array"),
+    "pt twice": (extended("pt"), "more than one archive"),
+    "npz twice": (extended("npz"), "more than one archive"),
+    "safetensors twice": (extended("safetensors"), "damaged"),
+    "code in an npz": (lambda path: save_npz(path, p=[LeavesAMark()]), "pickled objects"),
+    "text in an npz": (lambda path: save_npz(path, p=["a"]), "str32 values"),
     "state dict": (lambda path: torch.save({"weight": P, "bias": Q}, path), "keys ['weight', 'bias']"),
     "list": (lambda path: torch.save([P, Q], path), "type list"),
     "module": (lambda path: torch.save(torch.nn.ReLU(), path), "pickled torch.nn.modules.activation.ReLU"),
@@ -176,3 +233,20 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(form, recwarn):
 @pytest.mark.parametrize("dim", [2, -3])
 def test_a_dimension_out_of_range_is_refused(dim):
     assert_refused(vcollect("verify", "logsumexp", "p.pt", "--dim", dim), f"--dim is {dim}", "-2 to 1")
+
+
+@pytest.mark.parametrize(
+    ("argv", "content", "cause"),
+    [
+        ("cross_entropy p.pt bad.pt", torch.full((5,), -100), "every label is -100"),
+        ("token_stats p.pt bad.pt --ignore-index 0", torch.zeros(5, dtype=torch.int64), "every label is 0"),
+        ("kl_div p.pt bad.pt", 0 * Q, "every probability of the target is 0"),
+        ("kl_div p.pt bad.pt --log-target", Q - 1e9, "every probability of the target is 0"),
+        ("logsumexp bad.pt --dim 1", P - math.inf, "no finite value"),
+        ("logsumexp bad.pt --dim 1", P.index_fill(1, torch.tensor(3), math.inf), "no finite value"),
+        ("jsd_with_logits p.pt bad.pt --temperature 1e-320", Q, "no finite value"),
+    ],
+)
+def test_a_run_that_would_compare_nothing_does_not_pass(argv, content, cause):
+    torch.save(content, "bad.pt")
+    assert_refused(vcollect("verify", *argv.split()), "bad.pt", "nothing to compare", cause)

@@ -98,6 +98,12 @@ def test_a_special_value_matches_only_itself(actual, expected):
     assert errors.tolist() == ([0, 0] if str(actual) == str(expected) else [INF, INF])
 
 
+@pytest.mark.parametrize("shape", [(0,), (1,), (1, 2)])
+def test_a_result_of_another_shape_does_not_match(shape):
+    expected = torch.ones(2, dtype=torch.float64)
+    assert compare(torch.ones(shape), expected, expected).tolist() == [INF, INF]
+
+
 @pytest.mark.parametrize(
     ("argv", "cause"),
     [

@@ -12,7 +12,7 @@ from typing import NoReturn
 import vcollect
 from vcollect._backend.build import BuildError
 from vcollect._cli import bench, build, doctor, run, verify
-from vcollect._cli.errors import UsageError, report
+from vcollect._cli.errors import Failure, UsageError, report
 
 SUBCOMMANDS = (run, verify, bench, doctor, build)
 
@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         report(args.command, error)
         return 2
+    except Failure as error:
+        report(args.command, error)
+        return 1
     except BuildError as error:
         print(f"vcollect {args.command}: error: {error}", file=sys.stderr)  # whole: it quotes the compiler
         return 1

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import vcollect as vc
-from vcollect._cli.errors import UsageError, report
+from vcollect._cli.errors import Failure, UsageError, needing_memory, report
 from vcollect._cli.options import add_device, parse_device, positive_int, require_device
 from vcollect._cli.output import print_json, print_table, shape_text
 from vcollect._cli.ranks import launched_world_size, real_ranks
@@ -40,7 +40,8 @@ def add_parser(subparsers: Any) -> None:
         description="Run the operations split by rows, by columns and by both, and compare every rank's "
         "value and gradient with float64 torch on the whole tensor. The ranks are virtual, or real under "
         "'torchrun --nproc-per-node N -m vcollect verify' (NCCL on GPUs, otherwise gloo).",
-        epilog="Exit code: 0 if all match, 1 for a mismatch, 2 for bad usage or a bad file.",
+        epilog="Exit code: 0 if all match, 1 for a mismatch or a lack of memory, 2 for bad usage or a "
+        "bad file.",
     )
     parser.set_defaults(run=run, from_files=None, ranks=None, device=None, json=False)
     _add_options(parser)
@@ -70,11 +71,12 @@ def run(args: argparse.Namespace) -> int:
     device = parse_device(args.device)
     require_device(device)
     world_size = launched_world_size()
-    if world_size is None:
-        return _run_virtual(args, device, args.ranks or DEFAULT_RANKS)
-    # All printing happens inside: torchrun kills the other ranks as soon as one exits with an error.
-    with real_ranks(device.type) as rank_device:
-        return _run_real(args, rank_device, world_size)
+    with needing_memory("start the ranks"):
+        if world_size is None:
+            return _run_virtual(args, device, args.ranks or DEFAULT_RANKS)
+        # All printing happens inside: torchrun kills the other ranks as soon as one exits with an error.
+        with real_ranks(device.type) as rank_device:
+            return _run_real(args, rank_device, world_size)
 
 
 def _run_virtual(args: argparse.Namespace, device: torch.device, ranks: int) -> int:
@@ -85,7 +87,7 @@ def _run_virtual(args: argparse.Namespace, device: torch.device, ranks: int) -> 
 
 
 def _run_real(args: argparse.Namespace, device: torch.device, ranks: int) -> int:
-    work, error = [], None
+    work, error, code = [], "", 0
     try:
         if args.ranks not in (None, ranks):
             raise UsageError(f"--ranks is {args.ranks}, but torchrun started {ranks}: leave --ranks out")
@@ -94,14 +96,14 @@ def _run_real(args: argparse.Namespace, device: torch.device, ranks: int) -> int
                 f"--device is {args.device}, but under torchrun each rank picks its GPU: use cuda"
             )
         work = _prepare(args, ranks)
-    except UsageError as caught:
-        error = caught
+    except (UsageError, Failure) as caught:
+        error, code = str(caught), 2 if isinstance(caught, UsageError) else 1
     # A file may be missing on one node only, and the ranks that have it must not wait for the others.
-    failed = gather(torch.tensor([float(error is not None)]), device).flatten().tolist()
-    if any(failed):
-        if error is not None and dist.get_rank() == failed.index(1):
-            report(args.command, error if all(failed) else f"on rank {dist.get_rank()}: {error}")
-        return 2
+    codes = gather(torch.tensor([code]), device).flatten().tolist()
+    if any(codes):
+        if dist.get_rank() == codes.index(max(codes)):
+            report(args.command, error if all(codes) else f"on rank {dist.get_rank()}: {error}")
+        return int(max(codes))
     outcomes = _check_all(work, device)
     if dist.get_rank() == 0:
         _print(outcomes, ranks, str(dist.get_backend()), device, as_json=args.json)
@@ -109,21 +111,20 @@ def _run_real(args: argparse.Namespace, device: torch.device, ranks: int) -> int
 
 
 def _prepare(args: argparse.Namespace, ranks: int) -> list[tuple[Case, Reference]]:
-    if args.from_files:
-        cases = [args.from_files(args)]
-    else:
-        cases = [case for operation in OPERATIONS for case in operation.examples(ranks)]
-    return [(case, compute_reference(case)) for case in cases]
+    with needing_memory("compute the float64 reference"):
+        if args.from_files:
+            cases = [args.from_files(args)]
+        else:
+            cases = [case for operation in OPERATIONS for case in operation.examples(ranks)]
+        return [(case, compute_reference(case)) for case in cases]
 
 
 def _check_all(work: Iterable[tuple[Case, Reference]], device: torch.device) -> list[Outcome]:
-    splits = make_splits()
-    return [
-        check(case, reference, split, device)
-        for case, reference in work
-        for split in splits
-        if applies(split, case)
-    ]
+    splits, outcomes = make_splits(), []
+    for case, reference in work:
+        with needing_memory(f"check {case.operation} ({case.name}) on rank {dist.get_rank()}"):
+            outcomes += [check(case, reference, split, device) for split in splits if applies(split, case)]
+    return outcomes
 
 
 def _exit_code(outcomes: list[Outcome]) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import vcollect as vc
 from vcollect import _backend
+from vcollect._cli.errors import UsageError
 from vcollect._cli.output import dtype_text
 
 RTOL = 1e-5
@@ -129,6 +130,12 @@ def compute_reference(case: Case) -> Reference:
     upstream = upstream.to(case.inputs[0].dtype).double()  # a 16-bit result must receive it unchanged
     gradients = torch.autograd.grad(value, [x for x in inputs if x.requires_grad], upstream)
     value, inputs = value.detach(), [x.detach() for x in inputs]
+    # Infinities and NaNs would agree, whatever had been computed.
+    if not value.isfinite().any() and not any(g.nan_to_num(0, 0, 0).any() for g in gradients):
+        raise UsageError(
+            f"{case.name}: nothing to compare, since {case.operation} has no finite value there, and no "
+            "gradient but 0, infinity or NaN"
+        )
     sizes = case.gradient_sizes(inputs, gradients, upstream) if case.gradient_sizes else map(abs, gradients)
     formats = [torch.finfo(x.dtype) for x in case.inputs if x.is_floating_point()]
     expected = [
@@ -179,7 +186,10 @@ def compare(actual: Tensor, expected: Tensor, tolerance: Tensor) -> Tensor:
     """The largest error (relative where the expected value exceeds 1) and the largest share of the tolerance.
 
     Neither is ever NaN. An infinity or a NaN on either side must be the same on the other, or both are inf.
+    So they are if the shapes differ.
     """
+    if actual.shape != expected.shape:
+        return torch.full((2,), math.inf, dtype=torch.float64)
     if actual.numel() == 0:
         return torch.zeros(2, dtype=torch.float64)
     actual = actual.detach().cpu()

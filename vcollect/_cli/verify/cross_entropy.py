@@ -13,7 +13,7 @@ from vcollect._cli.errors import UsageError
 from vcollect._cli.output import shape_text
 from vcollect._cli.verify import logits, logsumexp
 from vcollect._cli.verify.checks import Case
-from vcollect._cli.verify.files import load_integers, reject_where
+from vcollect._cli.verify.files import FILE_HELP, load_integers, reject_where
 from vcollect._cli.verify.logits import log_ratio
 
 IGNORED = -100
@@ -59,7 +59,7 @@ def _add_parser(subparsers: Any, operation: str, result: str) -> argparse.Argume
         help=f"check {operation} on logits and labels from files",
         description=f"Check {result}. The last dimension of the logits is the classes.",
     )
-    parser.add_argument("logits", metavar="LOGITS", help="a .pt or .npy file")
+    parser.add_argument("logits", metavar="LOGITS", help=FILE_HELP)
     parser.add_argument("labels", metavar="LABELS", help="an integer class id for each row of the logits")
     parser.add_argument(
         "--ignore-index",
@@ -84,6 +84,10 @@ def _load(args: argparse.Namespace) -> tuple[str, Tensor, Tensor]:
     outside = ((labels < 0) | (labels >= x.shape[-1])) & (labels != args.ignore_index)
     expected = f"expected 0 to {x.shape[-1] - 1}, or {args.ignore_index} (--ignore-index)"
     reject_where(outside, labels, args.labels, expected)
+    if (labels == args.ignore_index).all():
+        raise UsageError(
+            f"{args.labels}: nothing to compare, since every label is {args.ignore_index} (--ignore-index)"
+        )
     return f"{args.logits}, {args.labels}", x, labels
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 import vcollect as vc
 from vcollect._cli.verify import logits
 from vcollect._cli.verify.checks import MASKED, Case
-from vcollect._cli.verify.files import reject_where, require_same_shape
+from vcollect._cli.verify.files import FILE_HELP, reject_where, require_same_shape
 from vcollect._cli.verify.logits import log_ratio
 
 KL, JSD = "kl_div_with_logits", "jsd_with_logits"
@@ -45,7 +45,7 @@ def _add_parser(subparsers: Any, operation: str, formula: str) -> argparse.Argum
         help=f"check {operation} on two tensors of logits from files",
         description=f"Check the mean over rows of {formula}. The last dimension is the classes.",
     )
-    parser.add_argument("student", metavar="STUDENT", help="the student's logits, a .pt or .npy file")
+    parser.add_argument("student", metavar="STUDENT", help=f"the student's logits: {FILE_HELP}")
     parser.add_argument("teacher", metavar="TEACHER", help="the teacher's logits, of the same shape")
     logits.add_temperature(parser)
     return parser

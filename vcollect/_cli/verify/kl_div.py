@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vcollect as vc
+from vcollect._cli.errors import UsageError
 from vcollect._cli.verify.checks import ATOL, MASKED, RTOL, UNDERFLOW, Case, Dims, Split
-from vcollect._cli.verify.files import load_floats, reject_where, require_same_shape
+from vcollect._cli.verify.files import FILE_HELP, load_floats, reject_where, require_same_shape
 
 
 def add_parsers(subparsers: Any) -> None:
@@ -21,7 +22,7 @@ def add_parsers(subparsers: Any) -> None:
         description="Check KL(Q || P) = F.kl_div(P.log(), Q, reduction='batchmean'). The first dimension is "
         "the batch and the last the classes. A tensor with one dimension is one distribution.",
     )
-    parser.add_argument("input", metavar="P", help="the input's probabilities, a .pt or .npy file")
+    parser.add_argument("input", metavar="P", help=f"the input's probabilities: {FILE_HELP}")
     parser.add_argument("target", metavar="Q", help="the target's probabilities, of the same shape")
     parser.add_argument("--log-input", action="store_true", help="P holds log-probabilities")
     parser.add_argument("--log-target", action="store_true", help="Q holds log-probabilities")
@@ -32,6 +33,8 @@ def _from_files(args: argparse.Namespace) -> Case:
     p = _load_distribution(args.input, args.log_input, "--log-input")
     q = _load_distribution(args.target, args.log_target, "--log-target")
     require_same_shape(args.input, p, args.target, q)
+    if (q.double() <= MASKED if args.log_target else q == 0).all():
+        raise UsageError(f"{args.target}: nothing to compare, since every probability of the target is 0")
     p, q = torch.atleast_2d(p, q)
     return _case(f"{args.input}, {args.target}", p, q, log_input=args.log_input, log_target=args.log_target)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import vcollect as vc
 from vcollect._cli.verify.checks import Case
+from vcollect._cli.verify.files import FILE_HELP
 from vcollect._cli.verify.logits import CLASSES, load_logits, make_inputs
 
 
@@ -17,7 +18,7 @@ def add_parsers(subparsers: Any) -> None:
         help="check log_softmax on logits from a file",
         description="Check torch.log_softmax(LOGITS, -1).",
     )
-    parser.add_argument("logits", metavar="LOGITS", help="a .pt or .npy file")
+    parser.add_argument("logits", metavar="LOGITS", help=FILE_HELP)
     parser.set_defaults(
         from_files=lambda args: _case(args.logits, torch.atleast_2d(load_logits(args.logits)))
     )

@@ -12,7 +12,7 @@ import vcollect as vc
 from vcollect._cli.errors import UsageError
 from vcollect._cli.output import shape_text
 from vcollect._cli.verify.checks import Case, Dims, Split
-from vcollect._cli.verify.files import load_floats
+from vcollect._cli.verify.files import FILE_HELP, load_floats
 
 
 def add_parsers(subparsers: Any) -> None:
@@ -21,7 +21,7 @@ def add_parsers(subparsers: Any) -> None:
         help="check logsumexp on a tensor from a file",
         description="Check torch.logsumexp(X, D). The columns are dimension D, the rows the first other one.",
     )
-    parser.add_argument("input", metavar="X", help="a .pt or .npy file")
+    parser.add_argument("input", metavar="X", help=FILE_HELP)
     parser.add_argument("--dim", metavar="D", type=int, required=True, help="the dimension to reduce")
     parser.set_defaults(from_files=_from_files)
 
