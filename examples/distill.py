@@ -8,6 +8,7 @@ output layer is trained apart from its input embedding, even where the model tie
 """
 
 import argparse
+import gc
 import itertools
 import os
 import sys
@@ -217,4 +218,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    code = main()
+    gc.collect()  # loading a model leaves reference cycles, and those too keep the group alive
+    sys.exit(code)

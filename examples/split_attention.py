@@ -23,27 +23,33 @@ def attention(
     return merged
 
 
-device = "cpu"
-if torch.cuda.is_available():
-    device = f"cuda:{os.environ['LOCAL_RANK']}"
-    torch.cuda.set_device(device)
-dist.init_process_group("gloo" if device == "cpu" else "nccl")
-world = dist.group.WORLD
-torch.manual_seed(0)
-# [batch, heads, positions, size]: 7 queries and 50 keys.
-query, keys, values, upstream = (torch.randn(2, 4, n, 16, device=device) for n in (7, 50, 50, 7))
+def main(device: str, world: dist.ProcessGroup) -> None:
+    torch.manual_seed(0)
+    # [batch, heads, positions, size]: 7 queries and 50 keys.
+    query, keys, values, upstream = (torch.randn(2, 4, n, 16, device=device) for n in (7, 50, 50, 7))
 
-mine = [x.clone().requires_grad_() for x in (query, vc.shard(keys, 2, world), vc.shard(values, 2, world))]
-result = attention(*mine, world)
-result.backward(upstream)
+    mine = [x.clone().requires_grad_() for x in (query, vc.shard(keys, 2, world), vc.shard(values, 2, world))]
+    result = attention(*mine, world)
+    result.backward(upstream)
 
-whole = [x.double().requires_grad_() for x in (query, keys, values)]
-expected = F.scaled_dot_product_attention(*whole)
-expected.backward(upstream.double())
-torch.testing.assert_close(result, expected.float())
-torch.testing.assert_close(mine[0].grad, whole[0].grad.float())
-for part, full in zip(mine[1:], whole[1:], strict=True):
-    torch.testing.assert_close(part.grad, vc.shard(full.grad, 2, world).float())
-if dist.get_rank() == 0:
-    print(f"attention on {dist.get_world_size()} ranks, with its gradients, matches one device")
-dist.destroy_process_group()
+    whole = [x.double().requires_grad_() for x in (query, keys, values)]
+    expected = F.scaled_dot_product_attention(*whole)
+    expected.backward(upstream.double())
+    torch.testing.assert_close(result, expected.float())
+    torch.testing.assert_close(mine[0].grad, whole[0].grad.float())
+    for part, full in zip(mine[1:], whole[1:], strict=True):
+        torch.testing.assert_close(part.grad, vc.shard(full.grad, 2, world).float())
+    if dist.get_rank() == 0:
+        print(f"attention on {dist.get_world_size()} ranks, with its gradients, matches one device")
+
+
+if __name__ == "__main__":
+    device = "cpu"
+    if torch.cuda.is_available():
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
+        torch.cuda.set_device(device)
+    dist.init_process_group("gloo" if device == "cpu" else "nccl")
+    # A group that a global still holds outlives its destruction, and gloo can then abort the process as it
+    # exits. So the group, and the results whose graphs hold it, are local to a function.
+    main(device, dist.group.WORLD)
+    dist.destroy_process_group()

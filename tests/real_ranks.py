@@ -13,6 +13,15 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 
+# With port 0 the launcher binds a free port itself and shares that store with its ranks, so tests that run
+# side by side cannot race for one.
+_RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+_FORK = ["--start-method=fork", "--run-path"]
+# Put before a program, these make torchrun fork its ranks and run the program through strict_exit.py.
+FORKED = [*_FORK, TESTS / "strict_exit.py"]
+# Autograd imports the last of these, and with it sympy, at the first backward that is given a gradient.
+_PRELOADED = ["torch.distributed.run", "vcollect", "torch.fx.experimental.symbolic_shapes"]
+
 
 def free_port() -> int:
     """A loopback port that nothing uses at this moment."""
@@ -52,11 +61,27 @@ def torchrun(
     nproc: int, *args: object, timeout: float = 180, env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     """Run `torchrun --nproc-per-node nproc *args` and capture its text. `env` adds to the environment."""
-    # With port 0 the launcher binds a free port itself and shares that store with its ranks, so tests that
-    # run side by side cannot race for one.
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *rendezvous]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *_RENDEZVOUS]
     return run_launcher([*launcher, *args], timeout=timeout, env=env)
+
+
+def forked_torchrun(
+    nproc: int,
+    *args: object,
+    preload: Sequence[str] = (),
+    strict: bool = True,
+    timeout: float = 180,
+    env: Mapping[str, str] | None = None,
+) -> subprocess.CompletedProcess[str]:
+    """As `torchrun`, for CPU ranks. If `strict`, they fail when a process group outlives their program.
+
+    Most of a rank's time goes to imports, so the ranks are forks of the launcher, which has imported torch,
+    vcollect and the modules in `preload` once for all of them. Without `strict`, the program has to be a
+    script that ends without `sys.exit(0)`.
+    """
+    start = f"import {', '.join([*_PRELOADED, *preload])}; torch.distributed.run.main()"
+    launcher = [sys.executable, "-c", start, f"--nproc-per-node={nproc}", *_RENDEZVOUS]
+    return run_launcher([*launcher, *(FORKED if strict else _FORK), *args], timeout=timeout, env=env)
 
 
 def without_torchrun(commands: Sequence[Sequence[object]]) -> list[subprocess.CompletedProcess[str]]:

@@ -1,17 +1,32 @@
-"""Every example runs, on virtual ranks and under torchrun, and finds that it matches one device."""
+"""Every example runs, on virtual ranks and under torchrun, and finds that it matches one device.
 
+Under torchrun it also has to end its process groups before it exits.
+"""
+
+import io
+import os
+import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from real_ranks import run_launcher, torchrun
+from real_ranks import forked_torchrun, run_launcher
+
+from vcollect._cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def virtual(ranks, *program, env):
+    """Only an example that imports a large library, or has a GPU to hide, is worth a new interpreter."""
+    if program[0].name != "distill.py" and not torch.cuda.is_available():
+        with mock.patch.dict(os.environ, env), redirect_stdout(io.StringIO()) as stdout:
+            code = main(["run", "-n", str(ranks), *map(str, program)])
+        return subprocess.CompletedProcess(program, code, stdout.getvalue(), "")
     return run_launcher([sys.executable, "-m", "vcollect", "run", "-n", ranks, *program], env=env)
 
 
@@ -23,7 +38,7 @@ def assert_matches(result):
 @pytest.fixture(
     params=[
         pytest.param((virtual, NO_GPU), id="virtual"),
-        pytest.param((torchrun, NO_GPU), id="torchrun"),
+        pytest.param((forked_torchrun, NO_GPU), id="torchrun"),
         pytest.param((virtual, {}), id="virtual-cuda", marks=pytest.mark.gpu),
     ]
 )

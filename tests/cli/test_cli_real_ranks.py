@@ -1,26 +1,49 @@
+import collections
 import json
 import os
 import sys
+from typing import NamedTuple
 
 import pytest
 import torch
-from real_ranks import torchrun, without_torchrun
+from real_ranks import forked_torchrun, free_port, torchrun, without_torchrun
 
 from vcollect._cli import ranks
 from vcollect._cli.errors import UsageError
 
-WRONG_ON_RANK_1 = """
-import os, sys, vcollect as vc
-from vcollect._cli import main
-right = vc.logsumexp
-vc.logsumexp = lambda *args, **kwargs: right(*args, **kwargs) + int(os.environ["RANK"])
-sys.exit(main())
+# Several runs of `verify` share one pair of processes, which take seconds to start. Each has its own port.
+BAD_RUNS = """
+import contextlib, gc, io, json, os, sys, torch, vcollect as vc
+from strict_exit import gloo_threads_that_stay
+from vcollect._cli import main, verify
+
+gc.disable()
+rank, (file, *ports) = int(os.environ["RANK"]), sys.argv[1:]
+right, reference = vc.logsumexp, verify.logsumexp.reference
+
+def run(name, file=file):
+    os.environ["MASTER_PORT"] = ports.pop()
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        code = main(["verify", "logsumexp", file, "--dim=0", "--device=cpu"])
+    print(json.dumps([name, [code, out.getvalue(), err.getvalue(), gloo_threads_that_stay()]]))
+
+def greedy_on_rank_1(function):
+    return lambda *args, **kwargs: torch.empty(2**58) if rank else function(*args, **kwargs)
+
+run("missing file", file + rank * ".absent")
+vc.logsumexp = lambda *args, **kwargs: right(*args, **kwargs) + rank
+run("mismatch")
+vc.logsumexp = greedy_on_rank_1(right)
+run("no memory for a check")
+verify.logsumexp.reference = greedy_on_rank_1(reference)
+run("no memory for the reference")
 """
 
 
 def test_verify_passes_under_torchrun_and_one_rank_prints(device):
     quiet = {"NCCL_DEBUG": "NONE"}  # NCCL logs to stdout
-    finished = torchrun(2, "-m", "vcollect", "verify", "--device", device, "--json", env=quiet)
+    launch = forked_torchrun if device == "cpu" else torchrun
+    finished = launch(2, "-m", "vcollect", "verify", "--device", device, "--json", env=quiet)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     report = json.loads(finished.stdout)
     assert (report["ok"], report["ranks"]) == (True, 2)
@@ -28,29 +51,51 @@ def test_verify_passes_under_torchrun_and_one_rank_prints(device):
     assert report["transport"] == {"cpu": "gloo", "cuda": "nccl"}[device]
 
 
-def verify_on_two_ranks(program, files):
-    command = [sys.executable, *program, "verify", "logsumexp"]
-    return without_torchrun([[*command, file, "--dim", 0, "--device", "cpu"] for file in files])
+class Ending(NamedTuple):
+    code: int
+    stdout: str
+    stderr: str
+    gloo_threads: list[str]
 
 
-@pytest.fixture
-def x(tmp_path):
-    torch.save(torch.randn(4, 6), tmp_path / "x.pt")
-    return tmp_path / "x.pt"
+@pytest.fixture(scope="module")
+def bad_runs(tmp_path_factory):
+    """How each of `BAD_RUNS` ended on rank 0 and on rank 1."""
+    torch.save(torch.randn(4, 6), file := tmp_path_factory.mktemp("verify") / "x.pt")
+    command = [sys.executable, "-c", BAD_RUNS, file, *(free_port() for _ in range(4))]
+    endings = collections.defaultdict(list)
+    for rank in without_torchrun([command, command]):
+        assert rank.returncode == 0, rank.stderr
+        for name, ending in map(json.loads, rank.stdout.splitlines()):
+            endings[name].append(Ending(*ending))
+    return dict(endings)
 
 
-def test_a_mismatch_on_one_rank_is_exit_1_on_all(x):
-    first, second = verify_on_two_ranks(["-c", WRONG_ON_RANK_1], [x, x])
-    assert (first.returncode, second.returncode) == (1, 1)
+def test_a_mismatch_on_one_rank_is_exit_1_on_all(bad_runs):
+    first, second = bad_runs["mismatch"]
+    assert (first.code, second.code) == (1, 1)
     assert "MISMATCH on rank 1" in first.stdout
     assert second.stdout == ""
 
 
-def test_a_file_that_one_rank_lacks_is_exit_2_on_all(x):
-    first, second = verify_on_two_ranks(["-m", "vcollect"], [x, x.with_name("absent.pt")])
-    assert (first.returncode, second.returncode) == (2, 2)
+def test_a_file_that_one_rank_lacks_is_exit_2_on_all(bad_runs):
+    first, second = bad_runs["missing file"]
+    assert (first.code, second.code) == (2, 2)
     assert "error" not in first.stderr
     assert "on rank 1: cannot read" in second.stderr
+
+
+@pytest.mark.parametrize(("task", "lines"), [("the reference", 0), ("a check", 1)])
+def test_a_lack_of_memory_on_one_rank_is_exit_1_on_all(bad_runs, task, lines):
+    first, second = bad_runs[f"no memory for {task}"]
+    assert (first.code, second.code) == (1, 1)
+    assert ["another rank has ended early" in line for line in first.stderr.splitlines()] == [True] * lines
+    (line,) = second.stderr.splitlines()
+    assert "not enough host memory" in line
+
+
+def test_no_process_group_outlives_a_failed_run(bad_runs):
+    assert [ending.gloo_threads for endings in bad_runs.values() for ending in endings] == [[]] * 8
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cli_calls import vcollect
-from real_ranks import ROOT, free_port, run_launcher
+from real_ranks import FORKED, ROOT, free_port, run_launcher
 from torch.distributed.run import get_args_parser
 
 LAUNCH = ROOT / "launch"
@@ -54,7 +54,8 @@ def test_two_nodes_verify_together(tmp_path):
 
     def node(index):
         return run_launcher(
-            [LAUNCH / "multi_node.sh", address, 2, index, 1, *program], env={"PYTHON": sys.executable}
+            [LAUNCH / "multi_node.sh", address, 2, index, 1, *FORKED, *program],
+            env={"PYTHON": sys.executable},
         )
 
     with ThreadPoolExecutor() as pool:

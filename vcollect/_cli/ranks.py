@@ -1,6 +1,7 @@
 """Join the real ranks that torchrun started."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from vcollect._cli.errors import UsageError
+from vcollect._cli.errors import Failure, UsageError
+
+# How gloo says that another rank has gone. It has no exception of its own for that.
+_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
 
 
 def launched_world_size() -> int | None:
@@ -24,16 +28,28 @@ def real_ranks(device_type: str, **options: Any) -> Iterator[torch.device]:
     """Initialise the default group (NCCL for "cuda", otherwise gloo) and yield this rank's device.
 
     `options` go to `init_process_group`, for ranks that meet in another way than torchrun's.
+
+    Nothing may refer to a group after the block. Gloo's threads live as long as its group does, and one that
+    is still at work when Python exits aborts the process.
     """
+    # Imported later, as many libraries do, this module would keep the default group in default arguments.
+    importlib.import_module("torch.distributed.nn")
     if device_type == "cuda":
         device = _claim_gpu()
         dist.init_process_group("nccl", device_id=device, **options)
     else:
         device = torch.device(device_type)
         dist.init_process_group("gloo", **options)
-    # No `finally`: after an error the peers may sit in a collective, and NCCL's teardown would wait for them.
-    yield device
-    dist.barrier()  # gloo drops what a peer has not read yet when a rank closes its sockets
+    try:
+        yield device
+        dist.barrier()  # gloo drops what a peer has not read yet when a rank closes its sockets
+    except Exception as error:
+        # After an error the peers may sit in a collective, and NCCL's teardown would wait for them.
+        if device.type != "cuda" and dist.is_initialized():
+            dist.destroy_process_group()
+        if isinstance(error, RuntimeError) and any(words in str(error) for words in _LOST_PEER):
+            raise Failure("another rank has ended early: its own output says why") from None
+        raise
     dist.destroy_process_group()
 
 
