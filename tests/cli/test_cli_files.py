@@ -61,6 +61,7 @@ READABLE = {
     "transposed": lambda path: torch.save(P.T.contiguous().T, path),
     "sparse": lambda path: torch.save(P.to_sparse(), path),
     "dict with one tensor": lambda path: torch.save({"step": 3, "probs": P}, path),
+    "list with one tensor": lambda path: torch.save([3, P], path),
     "npy": lambda path: save_npy(P.numpy(), path),
     "npz": lambda path: save_npz(path, p=P),
     "compressed npz": lambda path: save_npz(path, np.savez_compressed, p=P),

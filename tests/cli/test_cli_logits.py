@@ -74,6 +74,14 @@ def test_minus_infinity_is_refused_only_where_the_divergence_is_infinite():
         assert_refused(vcollect("verify", "kl_div_with_logits", *argv), "t.pt holds -inf at [0, 0, 4]")
 
 
+def test_a_mask_of_the_lowest_float_overflows_where_the_loss_gives_it_weight():
+    torch.save(STUDENT.index_fill(-1, torch.arange(1, 5), torch.finfo(torch.float32).min), "s.pt")
+    assert_verified("cross_entropy", "s.pt", "y.pt")
+    for argv in ("cross_entropy s.pt y.pt --label-smoothing 0.1", "kl_div_with_logits s.pt t.pt"):
+        finished = vcollect("verify", *argv.split())
+        assert (finished.code, "MISMATCH" in finished.stdout) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("argv", "content", "cause"),
     [

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from cli_calls import assert_refused, vcollect
 from real_ranks import run_launcher
 
@@ -87,6 +88,45 @@ def test_each_rank_has_its_own_copy_of_the_scripts_modules(monkeypatch):
     """)
     del sys.modules["installed"], sys.modules["in_venv"]
     assert printed(finished) == [f"{f'[{rank}] ' * 4}[0, 1] [0, 1] True {rank}" for rank in range(2)]
+
+
+def test_ranks_share_a_process_with_its_libraries_other_loggers_and_path():
+    finished = job("""
+        import logging, vcollect
+        sys.path.append(f"of rank {rank}")
+        dist.barrier()
+        print(os.getpid(), id(torch), id(vcollect), id(logging.getLogger("library")), sys.path[-2:])
+    """)
+    shared = [sys.modules["torch"], sys.modules["vcollect"], logging.getLogger("library")]
+    line = " ".join(map(str, [os.getpid(), *map(id, shared), ["of rank 0", "of rank 1"]]))
+    assert printed(finished) == [line] * 2
+
+
+def test_accelerate_takes_every_rank_for_the_first():
+    accelerate = pytest.importorskip("accelerate")
+    try:
+        finished = job("import accelerate; print(rank, accelerate.PartialState(cpu=True).process_index)")
+    finally:
+        accelerate.PartialState._reset_state()
+    assert printed(finished) == ["0 0", "1 0"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_program_that_starts_its_own_workers_does_so_on_every_rank():
+    finished = job("""
+        def work(index):
+            open(f"{os.getpid()}.worker", "w").close()
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """)
+    assert (finished.code, len(list(Path().glob("*.worker")))) == (0, 4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_cuda_fails_as_in_any_process():
+    with pytest.raises((AssertionError, RuntimeError)) as outside:
+        torch.ones(1, device="cuda:1")
+    finished = job("torch.ones(1, device='cuda:1')")
+    assert (finished.code, str(outside.value) in finished.stderr) == (1, True)
 
 
 def test_the_import_hook_imports_nothing_itself(monkeypatch):
@@ -265,6 +305,21 @@ def test_ranks_that_handle_a_signal_finish_together():
     assert finished == (1, "checkpoint 0\ncheckpoint 1\n", "vcollect run: stopped by SIGTERM\n")
 
 
+def test_a_signal_that_only_some_ranks_handle_stops_the_job_at_once():
+    finished = job(
+        """
+        if rank == 0: signal.signal(signal.SIGTERM, lambda *_: print("handled", dist.get_rank()))
+        if rank == 0: dist.barrier()
+        os.kill(os.getpid(), signal.SIGTERM)
+        while True: os.sched_yield()
+        """,
+        "--timeout=30",
+    )
+    assert (finished.code, finished.stdout) == (1, "handled 0\n")
+    assert finished.stderr.startswith("vcollect run: stopped by SIGTERM\n")
+    assert "rank 0: waits in barrier()" in finished.stderr
+
+
 def test_a_handler_of_a_signal_that_is_not_passed_on_gets_a_warning():
     with pytest.warns(UserWarning, match="do not call handlers of signal"):
         assert job("signal.signal(signal.SIGUSR1, print)").code == 0
@@ -284,6 +339,21 @@ def test_breakpoint_stops_in_any_rank_and_steps_over_a_collective(monkeypatch):
     assert "[rank1]: (Pdb) ('before', tensor(2))" in finished.stdout
     assert "[rank1]: (Pdb) ('after', tensor(6))" in finished.stdout
     assert finished.stdout.count("end\n") == 3
+
+
+def test_time_in_a_debugger_counts_towards_the_timeout():
+    finished = job(
+        """
+        import bdb, time
+        class Idle(bdb.Bdb):
+            def user_line(self, frame):
+                while True: time.sleep(0.01)
+        Idle().set_trace()
+        print("not reached")
+        """,
+        "--timeout=0.2",
+    )
+    assert (finished.code, finished.stdout, "more than 0.2 s" in finished.stderr) == (1, "", True)
 
 
 def test_a_debugger_does_not_stay_on_the_thread_of_a_rank():
@@ -412,6 +482,23 @@ def test_a_thread_may_wait_for_a_later_rank(monkeypatch):
         30,
     )
     assert printed(finished) == ["seen"]
+
+
+def test_a_thread_that_waits_for_the_main_thread_keeps_the_job_from_ending(monkeypatch):
+    monkeypatch.setattr(_threads, "PATIENCE", 0.01)
+    running = write("running")
+    finished = job(
+        f"""
+        import threading, time
+        def watch():
+            while threading.main_thread().is_alive() and os.path.exists({str(running)!r}):
+                time.sleep(0.01)
+        threading.Thread(target=watch).start()
+        """,
+        "--timeout=0.5",
+    )
+    running.unlink()
+    assert (finished.code, "more than 0.5 s" in finished.stderr) == (1, True)
 
 
 def test_a_thread_does_not_keep_a_failed_job_alive():

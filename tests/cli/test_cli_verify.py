@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -8,6 +9,7 @@ from cli_calls import assert_refused, vcollect
 import vcollect as vc
 from vcollect import _backend
 from vcollect._cli import verify
+from vcollect._cli.output import print_json
 from vcollect._cli.verify.checks import compare
 
 INF, NAN = math.inf, math.nan
@@ -41,6 +43,41 @@ def test_the_table_has_a_line_for_each_input(monkeypatch):
     assert [line.endswith(" ok") for line in lines] == [True for _ in verify.logsumexp.examples(1)]
     checks = sum(finished.stdout.count(split) for split in (" rows,", "columns"))
     assert summary.startswith(f"{checks} of {checks} checks match")
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks", "has_a_grid"),
+    [([], 4, True), (["--ranks=3"], 3, False), (["--ranks=5"], 5, False), (["--ranks=9"], 9, True)],
+)
+def test_the_defaults_and_the_ranks_that_form_a_grid(tmp_path, options, ranks, has_a_grid):
+    torch.save(torch.ones(4, 6), tmp_path / "x.pt")
+    report = vcollect("verify", "logsumexp", tmp_path / "x.pt", "--dim=1", "--json", *options).json()
+    assert (report["ranks"], report["device"].startswith("cuda")) == (ranks, torch.cuda.is_available())
+    assert [check["split"] for check in report["checks"]] == ["rows", "columns"] + ["both"] * has_a_grid
+
+
+def test_the_built_in_inputs_hold_the_hard_cases():
+    inputs = [x for module in verify.OPERATIONS for case in module.examples(2) for x in case.inputs]
+    floats = [x for x in inputs if x.is_floating_point() and x.numel()]
+    for holds in [
+        lambda x: x.dtype == torch.bfloat16,
+        lambda x: x.shape[-1] % 2 == 1,
+        lambda x: 900 < x.min() <= x.max() < 1100,
+        *(lambda x, value=value: (x == value).any() for value in (0, INF, -INF)),
+        lambda x: x.isnan().any(),
+    ]:
+        assert any(map(holds, floats))
+
+
+def test_an_error_is_relative_only_where_the_reference_exceeds_1():
+    for expected, error in [(0.5, 0.25), (4.0, 0.0625)]:
+        reference = torch.tensor([expected], dtype=torch.float64)
+        assert compare(reference + 0.25, reference, torch.tensor(0.125)).tolist() == [error, 2]
+
+
+def test_json_spells_out_numbers_that_are_not_finite(capsys):
+    print_json({"values": [NAN, INF, -INF, 1.5]})
+    assert json.loads(capsys.readouterr().out) == {"values": ["NaN", "Infinity", "-Infinity", 1.5]}
 
 
 FAULTS = {
@@ -124,7 +161,19 @@ def test_bad_usage_gets_one_line(argv, cause):
 
 @pytest.mark.parametrize(
     ("command", "mentions"),
-    [("", "verify"), ("verify", "torchrun"), ("verify kl_div", "--log-input"), ("bench", "--no-compile")],
+    [
+        *[
+            ("", "verify"),
+            ("verify", "torchrun"),
+            ("verify kl_div", "--log-input"),
+            ("bench", "--no-compile"),
+        ],
+        *[
+            ("run", "--nproc_per_node"),
+            ("doctor", "usage: vcollect doctor"),
+            ("build", "usage: vcollect build"),
+        ],
+    ],
 )
 def test_help(command, mentions):
     finished = vcollect(*command.split(), "--help")

@@ -122,6 +122,28 @@ def test_async_work_that_is_never_waited_for_fails_the_run(default_device):
     ]
 
 
+@pytest.mark.parametrize("careless", [0, 1])
+def test_a_message_that_is_never_waited_for_fails_the_run(careless):
+    def fn():
+        rank = dist.get_rank()
+        work = [dist.isend, dist.irecv][rank](torch.ones(1), 1 - rank)
+        if rank != careless:
+            work.wait()
+
+    assert report_of(RuntimeError, fn, 2)[0] == "async work was never waited for:"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "call", [lambda x, r: dist.all_reduce(x), lambda x, r: [dist.send, dist.recv][r](x, 1 - r)]
+)
+def test_ranks_must_agree_on_the_device(call):
+    def fn():
+        call(torch.ones(1, device=["cpu", "cuda"][dist.get_rank()]), dist.get_rank())
+
+    assert report_of(CollectiveMismatch, fn, 2)[0].endswith("the ranks disagree on device:")
+
+
 def test_polling_for_what_never_comes_is_a_deadlock():
     def fn():
         if dist.get_rank() > 0:

@@ -42,13 +42,14 @@ def test_layouts_that_backends_handle_pass():
     assert run(fn, 2) == [([2], [[0, 1], [0, 1]])] * 2
 
 
-def test_a_nan_in_a_maximum():
+@pytest.mark.parametrize("op", ["MIN", "MAX"])
+def test_a_nan_in_a_minimum_or_maximum(op):
     def fn():
         x = torch.tensor([1.0, torch.nan][dist.get_rank()])
-        dist.all_reduce(x, dist.ReduceOp.MAX)
+        dist.all_reduce(x, getattr(dist.ReduceOp, op))
         return x.isnan().item()
 
-    assert warned(fn, "can drop in ReduceOp.MAX") == [True, True]
+    assert warned(fn, f"can drop in ReduceOp.{op}") == [True, True]
 
 
 def test_an_input_that_changes_before_the_wait(device):
@@ -82,10 +83,16 @@ def test_a_write_next_to_an_input_passes(device):
     assert run(fn, 2) == [[2, 3]] * 2
 
 
-@pytest.mark.parametrize("collective", [dist.all_reduce, lambda x: dist.broadcast(x, 0)])
-def test_channels_last_on_some_ranks_only(collective):
+@pytest.mark.parametrize(
+    ("collective", "factor"),
+    [(dist.all_reduce, 3), (lambda x: dist.reduce(x, 0), 3), (lambda x: dist.broadcast(x, 1), 2)],
+)
+def test_channels_last_on_some_ranks_only(collective, factor):
+    image = torch.arange(8.0).view(1, 2, 2, 2)
+
     def fn():
         layout = [torch.contiguous_format, torch.channels_last][dist.get_rank()]
-        collective(torch.ones(1, 2, 2, 2).contiguous(memory_format=layout))
+        collective(x := (image * (dist.get_rank() + 1)).contiguous(memory_format=layout))
+        return x
 
-    warned(fn, "channels-last tensor on some ranks only")
+    assert torch.equal(warned(fn, "channels-last tensor on some ranks only")[0], factor * image)

@@ -133,6 +133,26 @@ def test_each_rank_has_its_own_default_dtype_output_and_caught_warnings():
     assert run(fn, 2) == [(torch.float64, "0", ["0"]), (torch.float16, "1", ["1"])]
 
 
+def test_ranks_start_with_the_callers_settings_but_not_its_modes():
+    def fn():
+        x = torch.ones(1)
+        inherited = x.dtype, torch.is_anomaly_enabled(), os.environ["LOCAL_WORLD_SIZE"]
+        return inherited, (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), x.device.type)
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        with (
+            torch.autograd.set_detect_anomaly(True),
+            torch.no_grad(),
+            torch.autocast("cpu"),
+            torch.device("meta"),
+        ):
+            results = run(fn, 2)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert results == [((torch.float64, True, "2"), (True, False, "cpu"))] * 2
+
+
 def test_thread_settings_do_not_reach_the_next_run():
     def settings():
         autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
@@ -241,7 +261,7 @@ def flags():
         (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.conv.fp32_precision),
         (backends.fp32_precision, backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision),
-        backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        (backends.cudnn.deterministic, backends.cuda.matmul.allow_bf16_reduced_precision_reduction),
         (Path.cwd(), list(warnings.filters), print, (torch.tensor(1e-30) * 1e-10).item()),
     )
 
@@ -259,6 +279,8 @@ CHANGES = {
     "conv precision": lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
     "cudnn tf32": lambda: setattr(torch.backends.cudnn, "allow_tf32", False),
     "cudnn benchmark": lambda: setattr(torch.backends.cudnn, "benchmark", True),
+    "cudnn enabled": lambda: setattr(torch.backends.cudnn, "enabled", False),
+    "cudnn deterministic": lambda: setattr(torch.backends.cudnn, "deterministic", True),
     "directory": lambda: os.chdir(Path(torch.__file__).parent),
     "filters": lambda: warnings.filterwarnings("ignore", "one rank's"),
     "print": lambda: setattr(builtins, "print", lambda *args: None),

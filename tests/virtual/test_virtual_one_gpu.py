@@ -89,3 +89,14 @@ def test_a_default_device_can_be_set_and_unset_inside():
     torch.set_default_device(None)
     assert inside == ("meta", 0)
     assert (torch.ones(1).device.type, torch.device("cuda:3").index) == ("cpu", 3)
+
+
+def test_attention_leaves_its_fast_path(monkeypatch):
+    fast_calls, x = [], torch.ones(1, 2, 4)
+    monkeypatch.setattr(torch, "_native_multi_head_attention", lambda *_: fast_calls.append(1))
+    attention = torch.nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
+    with OneGpu(0):
+        attention(x, x, x)
+    assert fast_calls == []
+    attention(x, x, x)
+    assert fast_calls == [1]

@@ -56,6 +56,12 @@ def test_the_summary_has_a_row_for_each_distinct_call():
         (lambda x: dist.all_to_all_single(x.clone(), x), ("all_to_all_single", (4, 3), 48)),
         (lambda x: dist.reduce_scatter(x[:2].clone(), list(x.chunk(2))), ("reduce_scatter", (2, 3), 48)),
         (lambda x: dist.broadcast(x, 0), ("broadcast", (4, 3), 48)),
+        (lambda x: dist.reduce(x, 0), ("reduce", (4, 3), 48)),
+        (lambda x: dist.all_gather(list(x[:2]), x[3]), ("all_gather", (3,), 12)),
+        (lambda x: dist.all_gather_coalesced([[x[0]], [x[1]]], [x[3]]), ("all_gather_coalesced", (3,), 12)),
+        (lambda x: dist.gather(x[3], None if dist.get_rank() else list(x[:2]), 0), ("gather", (3,), 12)),
+        (lambda x: dist.reduce_scatter_tensor(x[:2].clone(), x), ("reduce_scatter_single", (4, 3), 48)),
+        (lambda x: dist.all_to_all(list(x[:2]), list(x[2:])), ("all_to_all", (3,), 24)),
     ],
 )
 def test_an_entry_describes_the_input(call, expected):
@@ -63,6 +69,21 @@ def test_an_entry_describes_the_input(call, expected):
         run(call, 2, (torch.ones(4, 3),))
     assert [(entry.operation, entry.shape, entry.bytes) for entry in record] == [expected] * 2
     assert record[0].site == f"{__file__}:{call.__code__.co_firstlineno}"
+
+
+def test_a_rank_that_only_receives_is_described_by_its_output():
+    with trace() as record:
+        run(lambda x: dist.scatter(x[3], None if dist.get_rank() else list(x[:2]), 0), 2, (torch.ones(4, 3),))
+    assert [(entry.operation, entry.bytes) for entry in record] == [("scatter", 24), ("scatter", 12)]
+
+
+def test_an_object_collective_appears_as_those_that_carry_it():
+    with trace() as record:
+        run(lambda: dist.broadcast_object_list(["text"], 0), 1)
+    assert [(entry.operation, entry.dtype) for entry in record] == [
+        ("broadcast", torch.int64),
+        ("broadcast", torch.uint8),
+    ]
 
 
 def test_a_trace_covers_its_block_and_in_a_rank_only_that_rank():
