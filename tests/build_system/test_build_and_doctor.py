@@ -39,6 +39,7 @@ def doctor(monkeypatch, capsys):
 
 def test_build_covers_every_pairing_once(compilations, monkeypatch, capsys):
     count = sum(3**kernel.inputs for kernel in KERNELS.values()) + 1  # and read_all
+    count -= 6  # `scale` reads fp32 only
     assert main(["build"]) == 0
     assert f"[{count}/{count}]" in capsys.readouterr().err
     assert main(["build"]) == 0

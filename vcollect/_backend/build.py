@@ -78,11 +78,11 @@ def library_path(kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.dev
 
 
 def all_libraries(targets: Iterable[Target]) -> list[Library]:
-    """Every kernel in every pairing of dtypes, for each of `targets`."""
+    """Every kernel in every pairing of dtypes that it can be given, for each of `targets`."""
     variants = [
         (name, dtypes)
         for name, kernel in KERNELS.items()
-        for dtypes in itertools.product(NATIVE_DTYPES, repeat=kernel.inputs)
+        for dtypes in itertools.product(kernel.first_dtypes, *[NATIVE_DTYPES] * (kernel.inputs - 1))
     ]
     variants.append(("read_all", (torch.float32,)))  # the ceiling that `vcollect bench` measures
     return [Library(name, dtypes, target) for target in targets for name, dtypes in variants]

@@ -31,6 +31,8 @@ class Kernel:
     """Whether it can reduce a leading dimension in place."""
     brief_fields: int = 0
     """Floats in a brief state, if it has one: all that the gradient of a row needs which is not split."""
+    first_dtypes: tuple[torch.dtype, ...] = NATIVE_DTYPES
+    """The dtypes that its first input can have. `vcollect build` makes no library for any other."""
 
 
 KERNELS = {
@@ -38,7 +40,7 @@ KERNELS = {
     "log_softmax": Kernel(inputs=2, fields=0, columns=True),
     "weighted_sum": Kernel(inputs=1, fields=1, columns=True),
     "centred_dot": Kernel(inputs=1, fields=1),
-    "scale": Kernel(inputs=2, fields=0),
+    "scale": Kernel(inputs=2, fields=0, first_dtypes=(torch.float32,)),
     "kl_div": Kernel(inputs=2, fields=1),
     "kl_logits": Kernel(inputs=2, fields=7, values=2),
     "jsd": Kernel(inputs=2, fields=3, values=2),
