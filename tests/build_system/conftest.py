@@ -1,7 +1,7 @@
 import pytest
 from stand_in import GXX, forget, write_program, write_sources
 
-from vcollect._backend import build
+from vcollect._backend import build, selection
 
 
 @pytest.fixture
@@ -22,7 +22,8 @@ def stand_in_build(monkeypatch, cache_folder, source_folder):
     write_sources(source_folder)
     monkeypatch.setattr(build, "source_folder", lambda: source_folder)
     monkeypatch.setenv("VCOLLECT_CACHE_DIR", str(cache_folder))
-    for variable in ("CXX", "CUDAHOSTCXX", "VCOLLECT_BACKEND"):
+    monkeypatch.setattr(selection, "_fell_back", set())
+    for variable in ("CXX", "CUDAHOSTCXX", "VCOLLECT_BACKEND", "VCOLLECT_TRUST_CACHE"):
         monkeypatch.delenv(variable, raising=False)
     forget()
     yield

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from vcollect._backend import build, toolchain
+from vcollect._backend import build, selection, toolchain
 from vcollect._backend.target import Target
 
 CPU = torch.device("cpu")
@@ -45,8 +45,18 @@ def write_program(path: Path, body: str) -> Path:
 
 def forget() -> None:
     """Drop what this process remembers, as if it had just started."""
-    for memoised in (build.sources, build._sources_digest, build._load):
+    for memoised in (build.sources, build._sources_digest, build._load, selection.library):
         memoised.cache_clear()
+    build.cache_problem = None
+
+
+def fail_with(code: int):
+    """Root ignores permission bits, so a read-only or full disk is imitated at the call that reports it."""
+
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    return fail
 
 
 def remove_compilers(monkeypatch) -> None:

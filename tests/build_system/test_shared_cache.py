@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from stand_in import GXX, REQUEST, remove_compilers, write_program
+from stand_in import GXX, REQUEST, fail_with, remove_compilers, write_program
 
 from vcollect._backend import build, cache
 
@@ -41,13 +41,6 @@ sys.exit(any(process.exitcode for process in ranks))
 def start_ranks(source_folder, count, **options):
     command = [sys.executable, "-c", RANKS, str(source_folder), str(count)]
     return subprocess.Popen(command, cwd=Path(build.__file__).parents[2], **options)
-
-
-def fail_with(code):
-    def fail(*args, **kwargs):
-        raise OSError(code, os.strerror(code))
-
-    return fail
 
 
 def test_eight_ranks_starting_cold_compile_once(compilations, source_folder):
@@ -111,11 +104,10 @@ def test_damaged_library_is_not_loaded_when_it_cannot_be_rebuilt(monkeypatch):
         build.load(*REQUEST)
 
 
-# Root ignores permission bits, so a read-only or full disk is imitated at the call that would report it.
 def test_read_only_cache_says_what_to_do(monkeypatch):
     monkeypatch.setattr(Path, "mkdir", fail_with(errno.EROFS))
-    with pytest.raises(build.BuildError, match=r"Read-only file system.*VCOLLECT_CACHE_DIR"):
-        build.load(*REQUEST)
+    with pytest.raises(build.CacheError, match=r"Read-only file system.*VCOLLECT_CACHE_DIR"):
+        build.library_path(*REQUEST)
 
 
 def test_read_only_cache_serves_what_another_compiler_built(monkeypatch):
@@ -131,8 +123,8 @@ def test_full_cache_says_what_to_do_and_leaves_no_partial_file(monkeypatch, cach
     monkeypatch.setattr(
         Path, "write_bytes", lambda path, data: full() if cache_folder in path.parents else write(path, data)
     )
-    with pytest.raises(build.BuildError, match=r"No space left.*VCOLLECT_CACHE_DIR"):
-        build.load(*REQUEST)
+    with pytest.raises(build.CacheError, match=r"No space left.*VCOLLECT_CACHE_DIR"):
+        build.library_path(*REQUEST)
     assert {path.suffix for path in cache_folder.glob("*/*")} == {".lock"}
 
 
@@ -140,16 +132,16 @@ def test_full_cache_says_what_to_do_and_leaves_no_partial_file(monkeypatch, cach
 def test_nothing_is_loaded_from_where_others_can_write(level):
     path = build.library_path(*REQUEST)
     (path, *path.parents)[level].chmod(0o757)
-    with pytest.raises(build.BuildError, match="other users can write"):
-        build.load(*REQUEST)
+    with pytest.raises(build.CacheError, match="other users can write"):
+        build.library_path(*REQUEST)
 
 
 def test_sticky_folder_is_safe_above_the_cache_but_not_as_the_cache(cache_folder):
     cache_folder.parent.chmod(0o1777)
     assert build.library_path(*REQUEST).is_file()
     cache_folder.chmod(0o1777)
-    with pytest.raises(build.BuildError, match="other users can write"):
-        build.load(*REQUEST)
+    with pytest.raises(build.CacheError, match="other users can write"):
+        build.library_path(*REQUEST)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
@@ -161,8 +153,8 @@ def test_cache_of_another_user_or_group_is_refused(cache_folder, owner, mode, ca
     build.library_path(*REQUEST)
     os.chown(cache_folder, *owner)
     cache_folder.chmod(mode)
-    with pytest.raises(build.BuildError, match=cause):
-        build.load(*REQUEST)
+    with pytest.raises(build.CacheError, match=cause):
+        build.library_path(*REQUEST)
 
 
 def test_new_cache_is_private_under_an_open_umask(monkeypatch, cache_folder):

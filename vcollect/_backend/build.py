@@ -1,7 +1,8 @@
 """Builds the native libraries on first use, and loads them.
 
 There is one small library for each kernel, input dtypes and target, so a first call compiles only what it
-uses. A warm start reads the sources and the library once, and starts no process.
+uses. A warm start reads the sources and the library once, and starts no process. Where the cache cannot be
+used, each process compiles its libraries for itself.
 """
 
 import ctypes
@@ -9,12 +10,15 @@ import functools
 import itertools
 import platform
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from vcollect._warnings import FallbackWarning, warn_once
 
 from . import cache, toolchain
 from .build_errors import BuildError, CacheError, MissingToolError
@@ -24,15 +28,20 @@ from .target import Target
 
 __all__ = [
     "BuildError",
+    "CacheError",
     "Library",
     "MissingToolError",
     "all_libraries",
     "build_missing",
+    "cache_problem",
     "library_path",
     "load",
 ]
 
 _TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+cache_problem: str | None = None
+"""Why this process has had to compile a library outside the cache, if it has."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ def load(kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.device) -> 
 
 
 def library_path(kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.device) -> Path:
-    """The file that `load` opens, built if need be."""
+    """The library's file in the cache, built if need be."""
     return _locate(Library(kernel, dtypes, Target.of(device)))
 
 
@@ -136,16 +145,63 @@ def _sources_digest() -> str:
 
 @functools.cache
 def _load(library: Library) -> ctypes.CDLL:
-    path = _locate(library)
-    # A CUDA launch is shorter than giving up the GIL and winning it back. A CPU kernel is not.
-    loader = ctypes.PyDLL if library.target.is_cuda else ctypes.CDLL
     try:
-        return loader(str(path))
+        return _load_from_cache(library)
+    except CacheError as problem:
+        return _load_without_cache(library, problem)
+
+
+def _load_from_cache(library: Library) -> ctypes.CDLL:
+    path = _locate(library)
+    try:
+        return _open(library, path)
     except OSError as error:
-        raise BuildError(
+        raise CacheError(
             f"cannot load a kernel library ({error}). If it was built on another system, delete it; if "
             "its file system is mounted noexec, set VCOLLECT_CACHE_DIR to another folder"
         ) from error
+
+
+def _load_without_cache(library: Library, problem: CacheError) -> ctypes.CDLL:
+    global cache_problem
+    try:
+        loaded = _load_from_temporary_folder(library)
+    except BuildError as error:
+        raise type(error)(f"{error}\nThe cache cannot be used either: {problem}") from error
+    if cache_problem is None:
+        warn_once(
+            "vcollect cannot use its cache, so each process compiles the kernels anew in a private "
+            f"temporary folder: {problem}",
+            FallbackWarning,
+        )
+        cache_problem = str(problem)
+    return loaded
+
+
+def _load_from_temporary_folder(library: Library) -> ctypes.CDLL:
+    """Compile a library and load it from a folder that only this user can enter.
+
+    A loaded library outlives its file, so the folder is removed at once. That leaves nothing to clean up at
+    exit, and nothing that a forked child could remove while its parent still needs it.
+    """
+    content = _compile([library], None)[library]
+    try:
+        # NFS refuses to remove the folder of a file that is in use.
+        with tempfile.TemporaryDirectory(prefix="vcollect-", ignore_cleanup_errors=True) as folder:
+            path = Path(folder, f"{library.name}.so")
+            path.write_bytes(content)
+            return _open(library, path)
+    except OSError as error:
+        raise BuildError(
+            f"cannot load a kernel library from the temporary folder ({error}): "
+            "set TMPDIR to a folder that has free space and is not mounted noexec"
+        ) from error
+
+
+def _open(library: Library, path: Path) -> ctypes.CDLL:
+    # A CUDA launch is shorter than giving up the GIL and winning it back. A CPU kernel is not.
+    loader = ctypes.PyDLL if library.target.is_cuda else ctypes.CDLL
+    return loader(str(path))
 
 
 def _locate(library: Library) -> Path:

@@ -10,4 +10,4 @@ class MissingToolError(BuildError):
 
 
 class CacheError(BuildError):
-    """The cache folder cannot be used: it is read-only, full, or open to other users."""
+    """The cache folder cannot be used: it is absent, read-only, full, or open to other users."""

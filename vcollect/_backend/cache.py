@@ -17,6 +17,7 @@ from pathlib import Path
 from .build_errors import CacheError
 
 _MOVE_IT = "set VCOLLECT_CACHE_DIR to a folder of your own"
+_TRUST_IT = "set VCOLLECT_TRUST_CACHE=1 if you trust everyone who can write there"
 
 
 def digest(data: bytes) -> str:
@@ -123,20 +124,24 @@ def _make_folder(folder: Path) -> None:
 
 
 def _check_private(path: Path) -> None:
-    """Refuse a path that another user could fill with code of their own.
+    """Refuse a path that another user could fill with code of their own, unless VCOLLECT_TRUST_CACHE is 1.
 
     Above the cache, a sticky folder such as /tmp is safe, and any owner is accepted: rootless containers
     show the system's folders as owned by "nobody".
     """
+    if os.environ.get("VCOLLECT_TRUST_CACHE") == "1":
+        return
     above = root().parents
     for step in (path, *path.parents):
         status = step.stat()
         if step not in above and status.st_uid not in (0, os.geteuid()):
-            raise CacheError(f"{step} belongs to another user, so no code is loaded from it: {_MOVE_IT}")
+            raise CacheError(
+                f"{step} belongs to another user, so no code is loaded from it: {_MOVE_IT}, or {_TRUST_IT}"
+            )
         if _others_can_write(status) and not (step in above and status.st_mode & stat.S_ISVTX):
             raise CacheError(
                 f"other users can write to {step}, so no code is loaded from it: "
-                f"{_MOVE_IT}, or run `chmod go-w` on it if you trust what it holds"
+                f"{_MOVE_IT}, run `chmod go-w` on it if you trust what it holds, or {_TRUST_IT}"
             )
 
 

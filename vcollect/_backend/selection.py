@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import os
-import warnings
 
 import torch
 
 from vcollect._backend import build
 from vcollect._backend.kernels import NATIVE_DTYPES
+from vcollect._warnings import FallbackWarning, warn_once
 
 _fell_back: set[str] = set()
 
@@ -39,9 +39,9 @@ def library(
         if choice == "native":
             raise
         if device.type not in _fell_back:
-            _fell_back.add(device.type)
             message = f"vcollect is using its slower plain-torch backend on {device.type}: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn_once(message, FallbackWarning)
+            _fell_back.add(device.type)  # only now, so that a warning made an error raises every time
         return None
 
 

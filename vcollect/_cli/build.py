@@ -22,6 +22,7 @@ examples:
   VCOLLECT_CACHE_DIR=/opt/vcollect vcollect build --arch sm_80 sm_90 x86-64-v3
 
 MAX_JOBS limits the parallel compilers; CXX and CUDA_HOME choose them.
+VCOLLECT_TRUST_CACHE=1 allows a cache that other users can write to.
 """
 
 
@@ -47,7 +48,13 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> int:
     """Build what the cache lacks, with progress on stderr."""
     targets = _targets(args.arch)
-    paths = build.build_missing(build.all_libraries(targets), progress)
+    try:
+        paths = build.build_missing(build.all_libraries(targets), progress)
+    except build.CacheError as error:
+        raise build.CacheError(
+            f"{error}\nUntil then nothing can be built ahead of time, and each process compiles the kernels "
+            "that it lacks in a private temporary folder"
+        ) from error
     print(f"{len(paths)} libraries for {', '.join(target.arch for target in targets)} are in {cache.root()}")
     return 0
 

@@ -47,8 +47,10 @@ def run(args: argparse.Namespace) -> int:
         _report("nvcc", partial(_compiler, gpu))
     if not gpus:
         _report("nvcc", _nvcc_without_gpu)
-    served = [_report(f"backend on {device}", partial(_serving, device)) for device in (_CPU, *kinds)]
-    _report("cache", _cache)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", vcollect.FallbackWarning)  # the rows give the same causes
+        served = [_report(f"backend on {device}", partial(_serving, device)) for device in (_CPU, *kinds)]
+    _report("cache", partial(_cache, [_CPU, *kinds]))
     return 0 if all(served) else 1
 
 
@@ -89,16 +91,35 @@ def _describe(compiler: toolchain.Compiler) -> str:
     return f"{compiler.command[0]}, {compiler.version}{caveat}"
 
 
-def _cache() -> str:
-    cache.check_writable()
+def _cache(devices: list[torch.device]) -> str:
+    problem, note = build.cache_problem, ""
+    try:
+        cache.check_writable()
+    except build.CacheError as error:
+        libraries = build.all_libraries(map(Target.of, devices))
+        if _count_prebuilt(libraries) == len(libraries):
+            note = "; it cannot be written to, but holds every library"
+        else:
+            problem = str(error)
+    if problem:
+        raise build.CacheError(
+            f"{problem}\nuntil then, each process compiles the kernels that it lacks in a private temporary "
+            "folder, which takes a compiler and a few seconds for each"
+        )
     sizes = [path.stat().st_size for path in cache.root().glob("*/*.so")]
-    return f"{cache.root()}, {len(sizes)} libraries, {sum(sizes) / 2**20:.1f} MiB"
+    return f"{cache.root()}, {len(sizes)} libraries, {sum(sizes) / 2**20:.1f} MiB{note}"
+
+
+def _count_prebuilt(libraries: list[build.Library]) -> int:
+    """How many of these the cache holds. One that is refused holds none."""
+    try:
+        return sum(library.find_prebuilt() is not None for library in libraries)
+    except build.CacheError:
+        return 0
 
 
 def _serving(device: torch.device) -> str:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # this row gives the cause that the warning would
-        name = _backend.backend_name(device)
+    name = _backend.backend_name(device)
     if name != "torch":
         _check_every_kernel(Target.of(device))
         return f"{name} (native kernels)"
@@ -117,10 +138,9 @@ def _check_every_kernel(target: Target) -> None:
     try:
         toolchain.find_ninja()
         toolchain.find_compiler(target)
-        cache.check_writable()
     except build.BuildError as error:
         libraries = build.all_libraries([target])
-        built = sum(library.find_prebuilt() is not None for library in libraries)
+        built = _count_prebuilt(libraries)
         if built < len(libraries):
             raise build.BuildError(
                 f"only {built} of {len(libraries)} libraries are built (`vcollect build` makes all), and the "
