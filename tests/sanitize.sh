@@ -49,7 +49,9 @@ cpu)
     VCOLLECT_CACHE_DIR=$(mktemp -d)
     trap 'rm -rf "$VCOLLECT_CACHE_DIR"' EXIT
     export VCOLLECT_CACHE_DIR
-    export CXX="g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    # -O1 compiles three times as fast as vcollect's own -O3. The last such flag wins, so a script appends it.
+    printf '#!/bin/sh\nexec g++ "$@" -O1\n' >"$VCOLLECT_CACHE_DIR/g++"
+    export CXX="sh '$VCOLLECT_CACHE_DIR/g++' -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     # Python is not built with ASan, so it is preloaded, and with it the library whose `throw` it wraps.
     preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
     watch=(env "LD_PRELOAD=$preload" ASAN_OPTIONS=detect_leaks=0)
