@@ -1,6 +1,7 @@
 """What a first call builds, and when a later one builds again."""
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
 
@@ -99,6 +100,28 @@ def test_prebuilt_library_serves_only_machines_that_run_it(built, machine, runs)
     with slot.lock():
         path = slot.store("compiler", b"code")
     assert build.Library(*REQUEST[:2], Target(machine)).find_prebuilt() == (path if runs else None)
+
+
+def test_the_exact_target_is_built_where_it_can_be(monkeypatch):
+    monkeypatch.setattr(Target, "compatible", lambda target: [target, Target("lower")])
+    lower = build.Library(*REQUEST[:2], Target("lower"))
+    prebuilt = build.build_missing([lower])[lower]
+    with monkeypatch.context() as patch:
+        remove_compilers(patch)
+        assert build.library_path(*REQUEST) == prebuilt
+    assert build.library_path(*REQUEST).parent.name.startswith(Target.of(CPU).arch)
+    assert prebuilt.is_file()
+
+
+def test_old_libraries_stay_until_the_cache_is_deleted(source_folder, cache_folder):
+    old = build.library_path(*REQUEST)
+    (source_folder / "answer.h").write_text("#define ANSWER 43\n")
+    forget()
+    running = build.load(*REQUEST)
+    assert old.is_file()
+    shutil.rmtree(cache_folder)
+    assert running.answer() == 43
+    assert build.load("logsumexp", (torch.float16,), CPU).answer() == 43
 
 
 def test_library_that_cannot_be_loaded_is_a_build_error(monkeypatch):

@@ -2,7 +2,9 @@
 
 import errno
 import fcntl
+import grp
 import os
+import pwd
 import select
 import signal
 import stat
@@ -10,6 +12,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from stand_in import GXX, REQUEST, fail_with, remove_compilers, write_program
@@ -154,6 +157,19 @@ def test_cache_of_another_user_or_group_is_refused(cache_folder, owner, mode, ca
     os.chown(cache_folder, *owner)
     cache_folder.chmod(mode)
     with pytest.raises(build.CacheError, match=cause):
+        build.library_path(*REQUEST)
+
+
+def test_only_the_users_group_of_one_may_write_to_the_cache(monkeypatch, cache_folder):
+    path = build.library_path(*REQUEST)
+    cache_folder.chmod(0o775)
+    user = SimpleNamespace(pw_name="ada", pw_gid=cache_folder.stat().st_gid)
+    group = SimpleNamespace(gr_name="ada", gr_mem=[])
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: user)
+    monkeypatch.setattr(grp, "getgrgid", lambda gid: group)
+    assert build.library_path(*REQUEST) == path
+    group.gr_mem.append("bob")
+    with pytest.raises(build.CacheError, match="other users can write"):
         build.library_path(*REQUEST)
 
 

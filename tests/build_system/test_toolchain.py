@@ -39,11 +39,18 @@ def test_nvcc_of_torchs_cuda_is_preferred_wherever_it_is(install_nvcc, home):
     assert toolchain.find_compiler(SM_90).command[0] == nvcc
 
 
-def test_cuda_home_wins(install_nvcc, monkeypatch, tmp_path):
+@pytest.mark.parametrize("variable", ["CUDA_HOME", "CUDA_PATH"])
+def test_cuda_home_wins(install_nvcc, monkeypatch, tmp_path, variable):
     install_nvcc("path", "13.0")
     nvcc = install_nvcc("chosen", "12.8")
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "chosen"))
+    monkeypatch.setenv(variable, str(tmp_path / "chosen"))
     assert toolchain.find_compiler(SM_90).command[0] == nvcc
+
+
+def test_the_extra_comes_before_path_and_path_before_installed_toolkits(install_nvcc):
+    for home in ("local/cuda", "path", "site/nvidia/cu12"):
+        nvcc = install_nvcc(home, "12.8")  # none has torch's major version
+        assert toolchain.find_compiler(SM_90).command[0] == nvcc
 
 
 def test_nvcc_that_is_too_new_for_the_driver_is_refused(install_nvcc, monkeypatch):
@@ -73,11 +80,36 @@ def test_nvcc_gets_the_host_compiler_without_launcher_or_flags(install_nvcc, mon
     assert toolchain.find_compiler(SM_90).command[1:] == ("-ccbin", GXX)
 
 
+def test_cudahostcxx_chooses_the_compiler_for_nvcc_alone(install_nvcc, monkeypatch, tmp_path):
+    install_nvcc("path", "13.0")
+    for_cpu = toolchain.fingerprint(Target.of(CPU))
+    older = str(write_program(tmp_path / "g++-11", ""))
+    monkeypatch.setenv("CUDAHOSTCXX", older)
+    assert toolchain.find_compiler(SM_90).command[1:] == ("-ccbin", older)
+    assert toolchain.fingerprint(Target.of(CPU)) == for_cpu
+
+
 def test_upgraded_nvcc_changes_the_fingerprint(install_nvcc):
     install_nvcc("path", "13.0")
     before = toolchain.fingerprint(SM_90)
     install_nvcc("path", "13.2", "sm_80 sm_90 sm_100")
     assert toolchain.fingerprint(SM_90) != before
+
+
+def test_without_cxx_gxx_comes_first_and_clang_last(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("clang++", "c++", "g++"):
+        program = write_program(tmp_path / name, "echo 1.0")
+        assert toolchain.find_compiler(Target.of(CPU)).command[0] == str(program)
+
+
+def test_cxx_may_have_a_launcher_and_flags(monkeypatch, tmp_path):
+    log = tmp_path / "log"
+    launcher = write_program(tmp_path / "ccache", f'echo "$@" >> "{log}"\nexec "$@"')
+    monkeypatch.setenv("CXX", f"{launcher} g++ -g")
+    assert build.load(*REQUEST).answer() == 42
+    (compilation,) = (line for line in log.read_text().splitlines() if "VC_KERNEL" in line)
+    assert compilation.startswith("g++ -g ")
 
 
 def test_openmp_is_used_only_where_the_compiler_has_it(monkeypatch, tmp_path):
