@@ -1,8 +1,8 @@
 # Every target sets up .venv first. TORCH chooses the torch to install: make test TORCH=torch==2.13.0
 PYTHON ?= python3
 TORCH ?= torch
-# Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,examples,dev,cuda
-EXTRAS ?= test,examples,dev
+# Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,recipes,examples,dev,cuda
+EXTRAS ?= test,recipes,examples,dev
 ARGS ?=
 
 RUN := .venv/bin/python -m
@@ -20,7 +20,7 @@ verify: setup  ## check the sharded reductions against one device; ARGS go to `v
 	$(RUN) vcollect verify $(ARGS)
 
 test: setup  ## run the tests; ARGS go to pytest
-	$(RUN) pytest -n auto --maxprocesses 8 $(ARGS)
+	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: setup  ## run ruff on all Python and mypy on the package
 	$(RUN) ruff check .

@@ -20,6 +20,8 @@ if missing := [str(path.relative_to(site)) for path in expected if not path.is_f
     sys.exit(f"left out of the package: {', '.join(missing)}")
 if strays := {path.name for path in site.iterdir() if path.suffix != ".dist-info"} - own:
     sys.exit(f"the package takes import names that are not its own: {', '.join(sorted(strays))}")
+if compiled := [str(path.relative_to(site)) for path in site.rglob("*.so")]:
+    sys.exit(f"installing must compile nothing, but the package holds {', '.join(compiled)}")
 if source_folder() != site / "vcollect" / "kernels":
     sys.exit(f"the kernels come from {source_folder()}, not from the installed copy")
 (installed,) = distributions(path=[str(site)])
