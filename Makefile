@@ -1,8 +1,9 @@
 # Every target sets up .venv first. TORCH chooses the torch to install: make test TORCH=torch==2.13.0
 PYTHON ?= python3
 TORCH ?= torch
-# Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,recipes,examples,dev,cuda
-EXTRAS ?= test,recipes,examples,dev
+# Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,examples,dev,cuda
+# Add recipes to test the manual's recipes on the libraries that they are for.
+EXTRAS ?= test,examples,dev
 ARGS ?=
 
 RUN := .venv/bin/python -m
