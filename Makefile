@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch
 # Add cuda where there is a GPU but no CUDA toolkit: make verify EXTRAS=test,examples,dev,cuda
+# Add recipes to test the manual's recipes on the libraries that they are for.
 EXTRAS ?= test,examples,dev
 ARGS ?=
 
@@ -20,7 +21,7 @@ verify: setup  ## check the sharded reductions against one device; ARGS go to `v
 	$(RUN) vcollect verify $(ARGS)
 
 test: setup  ## run the tests; ARGS go to pytest
-	$(RUN) pytest -n auto --maxprocesses 8 $(ARGS)
+	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: setup  ## run ruff on all Python and mypy on the package
 	$(RUN) ruff check .
