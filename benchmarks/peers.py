@@ -4,6 +4,7 @@ pip install ".[bench]" && python benchmarks/peers.py cross_entropy
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -105,6 +106,16 @@ def megatron_group() -> dist.ProcessGroup:
     return parallel_state.get_tensor_model_parallel_group()
 
 
+def release_megatrons_groups() -> None:
+    """Megatron keeps its groups in globals, and a gloo group that outlives the program can abort it."""
+    from megatron.core import parallel_state
+
+    parallel_state.destroy_model_parallel()
+    for name, value in list(vars(parallel_state).items()):  # that call leaves some behind
+        if isinstance(value, dist.ProcessGroup):
+            setattr(parallel_state, name, None)
+
+
 def after_log_softmax(loss: Function) -> Function:
     return lambda student, teacher: loss(log_probs(student), log_probs(teacher))
 
@@ -126,7 +137,10 @@ def main() -> int:
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+            release_megatrons_groups()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    code = main()
+    gc.collect()  # after Megatron's imports, reference cycles hold frames, and so the group
+    sys.exit(code)

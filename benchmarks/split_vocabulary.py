@@ -58,16 +58,6 @@ def milliseconds(losses: dict[str, Function], whole: Tensor, rounds: int) -> dic
     return {name: 1e3 * statistics.median(each) for name, each in zip(losses, times, strict=True)}
 
 
-def release_megatrons_groups() -> None:
-    """Megatron keeps its groups in globals, and a gloo group that outlives the program can abort it."""
-    from megatron.core import parallel_state
-
-    parallel_state.destroy_model_parallel()
-    for name, value in list(vars(parallel_state).items()):  # that call leaves some behind
-        if isinstance(value, dist.ProcessGroup):
-            setattr(parallel_state, name, None)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -96,7 +86,7 @@ def main() -> None:
             print(f"{ranks} {dist.get_backend()} ranks, {args.classes} classes in {dtype_text(dtype)}")
             print_table(["tokens", "vcollect ms", "Megatron ms", "vs Megatron"], lines, numeric=range(4))
     if "Megatron" in losses:
-        release_megatrons_groups()
+        peers.release_megatrons_groups()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from real_ranks import ROOT, run_launcher, torchrun
+from real_ranks import ROOT, forked_torchrun, run_launcher
 
 from vcollect._cli.bench import sweep, timing
 
@@ -31,7 +31,9 @@ def test_a_peer_is_timed_or_reported_as_missing():
 
 def test_the_loss_on_real_ranks():
     sizes = ["--tokens", 1, 5, "--classes=10", "--rounds=1"]
-    lines = output_of(torchrun(2, BENCHMARKS / "split_vocabulary.py", *sizes, env=ON_THE_CPU)).splitlines()
+    lines = output_of(
+        forked_torchrun(2, BENCHMARKS / "split_vocabulary.py", *sizes, env=ON_THE_CPU)
+    ).splitlines()
     assert [line.split()[0] for line in lines[-2:]] == ["1", "5"]
     assert ("missing" in lines[-1]) != HAS_MEGATRON
 

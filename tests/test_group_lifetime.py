@@ -1,6 +1,6 @@
 """The benchmarks end their gloo groups before they exit, and the check for that notices one that does not.
 
-The tests of the examples, of the launch scripts and of `verify` make the same check as they run.
+The tests of the other benchmarks, the examples, the launch scripts and `verify` make this check as they run.
 """
 
 from real_ranks import ROOT, forked_torchrun
@@ -16,12 +16,6 @@ def test_a_group_in_a_global_is_noticed(tmp_path):
     )
     finished = forked_torchrun(1, script)
     assert (finished.returncode, COMPLAINT in finished.stderr) == (1, True)
-
-
-def test_the_benchmark_of_a_split_vocabulary():
-    sizes = ["--tokens=1", "--classes=10", "--rounds=1"]
-    finished = forked_torchrun(2, ROOT / "benchmarks" / "split_vocabulary.py", *sizes, env=NO_GPU)
-    assert finished.returncode == 0, finished.stderr
 
 
 def test_the_real_ranks_of_the_benchmark_of_virtual_ranks():

@@ -240,6 +240,7 @@ def test_any_split_by_rows_columns_or_both(device):
 
 
 @on_ranks(2, 3, 4, 8)
+@pytest.mark.filterwarnings("ignore:this rank's shard is as wide")  # 3 classes padded to 48 look whole
 def test_the_default_start_fits_equal_padded_and_shard_range_shards(device):
     draw, world = Draw(0, device), dist.group.WORLD
     for width, pad, size in [(24, 0, None), (13, 11, 13), (13, 0, 13), (3, 45, 3), (3, 0, 3)]:

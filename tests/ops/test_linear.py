@@ -328,7 +328,7 @@ def test_a_bad_argument_is_named(call, error, message):
 def test_a_fault_in_one_chunk_leaves_no_rank_waiting(device):
     batch, vocab = meshes()[1]
     (hidden, weight, _), _, labels = simple(device, False)
-    labels[1] = 99 if batch.rank() else 1
+    labels[1], weight = 99 if batch.rank() else 1, weight + vocab.rank()
     options = {"chunk_size": 3, "sharding": vc.Sharding(vocab=vocab, batch=batch, grad_sync="sum")}
     assert_fault(
         lambda x: vc.linear_cross_entropy(x, weight, labels, **options),

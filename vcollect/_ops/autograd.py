@@ -38,7 +38,10 @@ def apply(
     recorded = without_gradient is None or is_recorded(*inputs)
     if _tracing.in_transform() or _tracing.in_forward_ad():
         _refuse_transforms(recorded, inputs)
-    result = without_gradient() if without_gradient and not recorded else function.apply(*inputs, *options)
+    if without_gradient is None or recorded:
+        result = function.apply(*inputs, *options)
+    else:
+        result = without_gradient()
     if not _tracing.loses_backward():
         return result
     present = [x for x in inputs if x is not None]
