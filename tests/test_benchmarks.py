@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from real_ranks import ROOT, forked_torchrun, run_launcher
+from real_ranks import ROOT, TESTS, forked_torchrun, run_launcher
 
 from vcollect._cli.bench import sweep, timing
 
@@ -23,7 +23,8 @@ def output_of(finished):
 
 
 def test_a_peer_is_timed_or_reported_as_missing():
-    command = [sys.executable, BENCHMARKS / "peers.py", "cross_entropy", "--no-compile", "--json"]
+    strictly = [sys.executable, TESTS / "strict_exit.py"]
+    command = [*strictly, BENCHMARKS / "peers.py", "cross_entropy", "--no-compile", "--json"]
     (row,) = json.loads(output_of(run_launcher(command, env=ON_THE_CPU)))["rows"]
     megatron = row["timings"]["megatron"]
     assert (megatron["time_us"] is not None, megatron["missing"]) == (HAS_MEGATRON, not HAS_MEGATRON)

@@ -38,10 +38,7 @@ def apply(
     recorded = without_gradient is None or is_recorded(*inputs)
     if _tracing.in_transform() or _tracing.in_forward_ad():
         _refuse_transforms(recorded, inputs)
-    if without_gradient is None or recorded:
-        result = function.apply(*inputs, *options)
-    else:
-        result = without_gradient()
+    result = function.apply(*inputs, *options) if without_gradient is None or recorded else without_gradient()
     if not _tracing.loses_backward():
         return result
     present = [x for x in inputs if x is not None]
