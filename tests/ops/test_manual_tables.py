@@ -87,7 +87,7 @@ def test_the_bytes_that_a_rank_receives(device, native_only):
             [gather(28, columns), ("total", 4 * r * size)],
             [],
         ),
-        (lambda: vc.kl_div(x, x.exp(), **split), [("total", 16)], []),
+        (lambda: vc.kl_div(x, x.exp(), **split), [("total", 24)], []),
     ]:
         with counting_collectives() as calls:
             result = call()

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from every_operation import assert_close
-from harness import Draw, exact, on_ranks
+from harness import INF, NAN, Draw, exact, on_ranks
 from real_ranks import torchrun, without_torchrun
 from torch import nn
 from torch.distributed import init_device_mesh
@@ -118,6 +118,47 @@ def test_checks_name_a_whole_tensor_that_differs_between_ranks(device):
                 call(differs)
 
 
+def with_last(value):
+    return torch.tensor([1.0, value])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (torch.tensor([0, 3, 3, 0]), torch.tensor([3, 0, 0, 3])),
+        (torch.tensor([True, False, False, True]), torch.tensor([False, True, True, False])),
+        (Draw(0).normal(2, 1009), Draw(0).normal(2, 1009).flip(0)),
+        (with_last(-INF), with_last(-3)),
+        (with_last(-INF), with_last(INF)),
+        (with_last(NAN), with_last(0)),
+        (with_last(65536), with_last(65539)),
+        (torch.tensor([1j]), torch.tensor([1j]).conj()),
+        (torch.zeros(300_000), torch.zeros(300_000).index_fill(0, torch.tensor(299_999), 1)),
+    ],
+)
+def test_checks_tell_similar_tensors_apart(device, pair):
+    with vc.checked():
+        vc.shard(pair[1].to(device), 0, world())
+        with pytest.raises(ValueError, match="has to be whole on every rank"):
+            vc.shard(pair[dist.get_rank()].to(device), 0, world())
+
+
+@pytest.mark.ranks(2)
+def test_shards_that_differ_only_outside_the_sample_do_not_warn():
+    x = Draw(0).normal(3, 4000)
+    x[0, 1] += dist.get_rank()
+    with vc.checked():
+        assert vc.logsumexp(x, 1, group=world()).isfinite().all()
+
+
+@pytest.mark.ranks(2)
+def test_a_warning_that_is_an_error_on_one_rank_reaches_all_under_checks():
+    x = WEIGHT.T[:, : 4 - 4 * dist.get_rank()]
+    with vc.checked(), pytest.raises(vc.ShardingWarning, match="rank 0: this rank's shard is as wide"):
+        vc.cross_entropy(x, LABELS, sharding=vc.Sharding(vocab=world(), vocab_size=4))
+
+
 @for_every_loss
 def test_grad_sync_mean_with_no_batch_warns(loss):
     def program(**options):
@@ -193,6 +234,23 @@ def test_a_fused_loss_inside_the_forward_of_an_fsdp2_module_is_right():
     assert_as_on_one_device(head(*[vc.shard(x, 0, world()) for x in (HIDDEN, LABELS)]), weight)
 
 
+@pytest.mark.ranks(2)
+def test_a_weight_that_fsdp2_leaves_whole_after_forward_is_passed_as_it_is():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(WEIGHT.clone())
+
+        def forward(self, hidden):
+            return hidden * 1
+
+    model = fully_shard(Model(), mesh=init_device_mesh("cpu", (2,)))
+    hidden, labels = (vc.shard(x, 0, world()) for x in (HIDDEN, LABELS))
+    sharded, hidden = model.weight, model(hidden.clone().requires_grad_())
+    sharding = vc.Sharding(batch=world(), grad_sync="mean")
+    assert_as_on_one_device(vc.linear_cross_entropy(hidden, model.weight, labels, sharding=sharding), sharded)
+
+
 @pytest.mark.ranks(2, 3)
 def test_the_advice_for_a_tensor_parallel_weight_is_right():
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -212,6 +270,18 @@ def test_a_label_beyond_a_shard_names_the_classes_and_the_split(backend, name):
 def test_a_label_beyond_all_shards_names_the_classes_of_all():
     with pytest.raises(ValueError, match=r"one of the 2 classes, or the ignore_index -100$"):
         vc.cross_entropy(vc.shard(HIDDEN, 1, world()), LABELS, sharding=vc.Sharding(vocab=world()))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("reduction", ["batchmean", "mean", "sum"])
+def test_kl_div_notices_row_counts_that_differ(device, reduction):
+    x = Draw(dist.get_rank(), device).normal(2 + dist.get_rank(), 4)
+    loss = vc.nn.KLDivLoss(reduction=reduction, sharding=vc.Sharding(vocab=world()))
+    if device == "cuda":
+        assert loss(x, x.exp()).isnan()
+    else:
+        with pytest.raises(ValueError, match="different numbers of rows"):
+            loss(x, x.exp())
 
 
 # Gloo fills a short message up on the rank that has more rows, and aborts the rank that has fewer.

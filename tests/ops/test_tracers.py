@@ -69,6 +69,17 @@ def test_the_same_on_the_plain_backend(monkeypatch, tracer):
     check_forward_only(OPERATIONS["cross_entropy"], TRACERS[tracer], "cpu")
 
 
+def test_an_exported_graph_compiles_and_only_its_lost_gradient_raises(native_only):
+    operation = OPERATIONS["cross_entropy"]
+    x, labels = inputs = operation.inputs()
+    exported = export(lambda x, labels: (operation(x, labels)[0], x.square().sum()), inputs).module()
+    compiled = torch.compile(exported, backend="aot_eager", fullgraph=True)
+    metric, loss = compiled(x, labels)
+    assert_close([metric, *torch.autograd.grad(loss, x)], [operation.expected(inputs)[0], 2 * x])
+    with pytest.raises(NotImplementedError, match="vcollect does not support"):
+        sum(compiled(x, labels)).backward()
+
+
 @for_every_operation
 def test_make_fx_records_a_backward_that_the_function_runs_itself(native_only, operation):
     upstream = [torch.ones_like(x) for x in operation(*operation.inputs())]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
-from every_operation import assert_close, for_every_operation, upstream_for, with_gradients
-from harness import Draw
+from every_operation import OPERATIONS, assert_close, for_every_operation, upstream_for, with_gradients
+from harness import Draw, on_ranks
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils._pytree import tree_map_only
 
@@ -142,6 +142,21 @@ def test_a_negated_gradient_from_ordinary_code(device, backend):
         return torch.autograd.grad((z * (2 + 3j)).real.sum(), x)
 
     assert_close(gradient(vc.logsumexp), gradient(torch.logsumexp))
+
+
+@on_ranks(2)
+def test_a_lazily_conjugated_tensor_crosses_the_ranks(device):
+    z = torch.view_as_complex(Draw(0, device).normal(4, 2))
+    assert torch.equal(vc.unshard(z.conj(), 0, dist.group.WORLD), z.conj().repeat(2))
+
+
+def test_a_frozen_weight_may_be_released_after_a_fused_forward(device, backend):
+    operation = OPERATIONS["linear_cross_entropy"]
+    inputs = operation.inputs(device)
+    weight = inputs[1].requires_grad_(False)
+    expected, results = operation.expected(inputs), operation(*inputs)
+    weight.data = weight.new_empty(0)
+    assert_close(with_gradients(results, inputs), expected)
 
 
 def test_a_hook_that_changes_a_shape_raises(backend):

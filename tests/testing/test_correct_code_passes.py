@@ -17,6 +17,7 @@ from sharded_programs import (
 )
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+import vcollect as vc
 from vcollect.testing import assert_matches_single_device
 
 
@@ -102,3 +103,11 @@ def test_a_reference_that_rounds_as_16_bit_code_does(device):
         dims=[None, None],
         world_sizes=[1],
     )
+
+
+def test_an_integer_result_needs_no_gradient_though_its_input_requires_one():
+    def sharded_argmax(x):
+        return vc.unshard(x, 1, dist.group.WORLD).argmax(1)
+
+    x = torch.randn(3, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert_matches_single_device(sharded_argmax, lambda x: x.argmax(1), [x], dims=[1])

@@ -78,26 +78,30 @@ def local_sum(input: torch.Tensor, target: torch.Tensor, call: Call, divisor: in
 def sum_across(
     total: torch.Tensor, call: Call, *, may_wait: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The loss from each rank's sum, and the global divisor, which is NaN if the shards do not tile."""
+    """The loss from each rank's sum, and the global divisor, which is NaN if the shards do not fit."""
     vocab, columns = call.vocab, call.columns
-    slots = 0 if vocab is None or columns is None else 2 * vocab.size()
+    # After the sum and the divisor come the rows, and then each rank's start and width.
+    slots = 0 if vocab is None else 1 if columns is None else 1 + 2 * vocab.size()
     sums = total.new_zeros(2 + slots, dtype=torch.float64)
     sums[0] = total
     sums[1].fill_(call.divisor)
     fault, raises = None, slots and (may_wait or raises_on_data(total))
     if vocab is not None:
+        sums[2].fill_(call.rows)
         if columns is not None:
-            sums[2 + 2 * vocab.rank()].fill_(columns.start)
-            sums[3 + 2 * vocab.rank()].fill_(columns.width)
+            sums[3 + 2 * vocab.rank()].fill_(columns.start)
+            sums[4 + 2 * vocab.rank()].fill_(columns.width)
         sums = collectives.total(sums, vocab)
+        fits = sums[2] == call.rows * vocab.size()
+        fault = collectives.DIFFERENT_ROWS if raises and not fits else None
         if columns is not None:
-            coverage = Coverage(sums[2::2], sums[3::2], columns, vocab)
-            fault = coverage.error() if raises else None
-            sums = torch.where(coverage.fits(), sums[:2], torch.nan)
+            coverage = Coverage(sums[3::2], sums[4::2], columns, vocab)
+            fits, fault = fits & coverage.fits(), fault or (coverage.error() if raises else None)
+        sums = torch.where(fits, sums[:2], torch.nan)
     if call.batch is not None:
         sums = collectives.total(sums, call.batch)
     if raises and sums[1].isnan():
-        raise ValueError(fault or "the shards do not tile the vocabulary on another rank of batch")
+        raise ValueError(fault or "on another rank of batch, the shards do not tile or differ in their rows")
     divisor = sums[1] * 0 + 1 if call.reduction == "sum" else sums[1]
     return (sums[0] / divisor).to(call.dtype), divisor
 

@@ -1,5 +1,6 @@
 """Checks the arguments of `kl_div`, and works out what follows from them."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ class Call(NamedTuple):
     columns: Columns | None = None
     """Given only with a `vocab_size`."""
     padding: int = 0
+    rows: int = 0
+    """How many this rank has, which is the same across `vocab`."""
 
 
 def prepare(
@@ -141,8 +144,8 @@ def _check_shards(
     scale = gradient_scale(sharding, vocab, batch)
     if reduction == "none":
         scale = 1
-    split = Call(*call[:5], 0 if repeated else call.divisor, vocab, batch, scale, columns, padding)
-    return input, target, split
+    divisor, rows = 0 if repeated else call.divisor, math.prod(input.shape[:-1])
+    return input, target, Call(*call[:5], divisor, vocab, batch, scale, columns, padding, rows)
 
 
 def _facts(input: torch.Tensor, target: torch.Tensor, call: Call, sharding: Sharding) -> list[checks.Facts]:

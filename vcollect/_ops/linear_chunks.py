@@ -180,11 +180,14 @@ class _LinearLoss(torch.autograd.Function):
         gradients = None if ctx.recomputes else _Gradients(call, student, ctx.needs_input_grad[:3])
         with _no_autocast(student):
             loss, divisor, states = _forward(job, student, gradients)
+        inputs: Sequence[torch.Tensor | None] = student[:3]
         if gradients is None:
             kept = [states, job.selector, *[x for teacher in job.teachers for x in teacher[:3]]]
         else:
             kept = gradients.finish(job)
-        save(ctx, hidden, weight, bias, divisor, *kept)
+            # Backward does not read a frozen input, whose owner may release it after forward.
+            inputs = [x if needed else None for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)]
+        save(ctx, *inputs, divisor, *kept)
         # Tensors stay out of ctx, where autograd would neither free them nor notice a change.
         ctx.job = job._replace(teachers=[], selector=None, denominator=None)
         ctx.dtypes = [layer.dtype for layer in (student, *job.teachers)]

@@ -76,7 +76,7 @@ def _merge(
         warn_once(
             "values needs a gradient and lse does not, so the gradient through the states' weights is lost. "
             "Fused attention kernels return such an lse, and queries and keys then get wrong gradients: use "
-            "one whose lse is differentiable. If lse is a constant, pass lse.detach().requires_grad_()",
+            "one whose lse is differentiable. If lse is meant to be a constant, filter this warning",
             GradientWarning,
         )
     call = _Call(dims, logsumexp.rate(base), ranks)

@@ -41,12 +41,32 @@ def _copy(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     return result.clone()
 
 
-def _refuse(ctx: Any, upstream: torch.Tensor) -> None:
-    raise NotImplementedError(_MESSAGE)
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in inputs[1]]
+
+
+def _backward(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
+    # Through an operator, so that a compiler that only traces this backward does not get the error.
+    zero = torch.ops.vcollect.refuse_gradient(upstream)
+    return None, [None if x is None else zero.to(x[1]).expand(x[0]) for x in ctx.inputs]
+
+
+def _zero(upstream: torch.Tensor) -> torch.Tensor:
+    return upstream.new_zeros(())
+
+
+def _refuse(upstream: torch.Tensor) -> torch.Tensor:
+    if upstream.any():  # a compiled backward passes zeros for a result that the loss does not use
+        raise NotImplementedError(_MESSAGE)
+    return _zero(upstream)
 
 
 _library = torch.library.Library("vcollect", "FRAGMENT")
-_library.define("forward_only(Tensor result, Tensor[] inputs) -> Tensor")
-_library.impl("forward_only", _copy, "CompositeExplicitAutograd")
-torch.library.register_fake("vcollect::forward_only", _copy, lib=_library)
-torch.library.register_autograd("vcollect::forward_only", _refuse, lib=_library)
+for _schema, _real, _fake in (
+    ("forward_only(Tensor result, Tensor[] inputs) -> Tensor", _copy, _copy),
+    ("refuse_gradient(Tensor upstream) -> Tensor", _refuse, _zero),
+):
+    _name = _library.define(_schema)
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"vcollect::{_name}", _fake, lib=_library)
+torch.library.register_autograd("vcollect::forward_only", _backward, setup_context=_keep_inputs, lib=_library)

@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _tracing
-from vcollect._ranks.headers import Facts, Mesh, all_equal, exchange
+from vcollect._ranks.headers import SHARED_ERRORS, Facts, Mesh, all_equal, exchange
 from vcollect._warnings import ShardingWarning, warn_once
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def validate(
         return check()
     try:
         result = check()
-    except (TypeError, ValueError, IndexError) as error:
+    except SHARED_ERRORS as error:
         share_error(operation, mesh, data, error)
         raise
     exchange(operation, mesh, data, facts(result), None)

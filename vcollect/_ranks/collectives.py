@@ -6,6 +6,11 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _tracing
 
+DIFFERENT_ROWS = (
+    "the ranks that split a dimension have different numbers of rows; expected the same on all. "
+    "vcollect.checked() names each rank's shape"
+)
+
 # Newer releases deprecate the second name, and torch 2.11 lacks the first.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -22,10 +27,7 @@ def gather(x: torch.Tensor, group: ProcessGroup, *, sizes_agree: bool = False) -
     size = x.new_full((2,), x.numel() % 2**24)  # as much as a float32 holds exactly
     gathered = _gather_flat(torch.cat([size, _flat(x)]), group)
     if not _tracing.is_traced(gathered) and gathered[:, 0].tolist() != size[:1].tolist() * group.size():
-        raise ValueError(
-            "the ranks that split a dimension have different numbers of rows; expected the same on all. "
-            "vcollect.checked() names each rank's shape"
-        )
+        raise ValueError(DIFFERENT_ROWS)
     return gathered[:, 2:].contiguous().view(group.size(), *x.shape)
 
 
@@ -36,7 +38,7 @@ def _gather_flat(flat: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
 
 
 def _flat(x: torch.Tensor) -> torch.Tensor:
-    return x.contiguous().view(-1)
+    return x.resolve_conj().contiguous().view(-1)
 
 
 def scatter(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:

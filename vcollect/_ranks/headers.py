@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from vcollect import _tracing
-from vcollect._ranks import collectives
+from vcollect._ranks import checksums, collectives
+from vcollect._warnings import ShardingWarning
 
 Facts = dict[str, object]
 Mesh = Sequence[ProcessGroup | None]
@@ -18,7 +18,9 @@ Fault = tuple[str, str, list[int]]
 
 _HEADER_BYTES = 2048
 _MESSAGE_CHARACTERS = 900
-_ERRORS = {error.__name__: error for error in (TypeError, ValueError, IndexError)}
+# A filter can turn the warning into an error, which some ranks may be alone in raising.
+SHARED_ERRORS = (TypeError, ValueError, IndexError, ShardingWarning)
+_ERRORS = {error.__name__: error for error in SHARED_ERRORS}
 
 
 def exchange(
@@ -54,8 +56,12 @@ def exchange(
 
 def all_equal(tensor: torch.Tensor, group: ProcessGroup) -> bool:
     """Whether every rank holds the same values, going by a checksum with no allowance for rounding."""
-    first, *others = _gather_json([tensor.shape, _summary(tensor)], group, _device(group, tensor))
-    return all(other == first for other in others)
+
+    def agree(part: torch.Tensor) -> bool:
+        first, *others = _gather_json([tensor.shape, _summary(part)], group, _device(group, tensor))
+        return all(other == first for other in others)
+
+    return agree(checksums.sample(tensor)) and agree(tensor)  # the sample usually settles it
 
 
 def _join(faults: list[Fault]) -> list[Fault]:
@@ -93,32 +99,16 @@ def _disagreement(headers: list[dict[str, Any]], ranks: list[int], advice: str) 
 
 
 def _summary(value: object) -> object:
-    """A fact in a few characters. A tensor gives a sum weighted by position, and how far off that may be."""
-    if not isinstance(value, torch.Tensor):
-        return str(value)[:200]
-    if _tracing.is_traced(value) or value.is_meta:
-        return "no values"
-    flat = value.detach().reshape(-1).cpu()
-    if flat.is_complex():
-        flat = torch.cat([flat.real, flat.imag])
-    if not flat.is_floating_point():
-        weights = torch.arange(len(flat), device="cpu") * 2654435762 + 1
-        return f"checksum {int((flat.long() * weights).sum()) % 2**64:x}"
-    # asinh keeps masks such as -1e9 from drowning out the other values.
-    weighted = flat.double().nan_to_num(1, 2, -3).asinh()
-    weighted *= torch.arange(len(flat), device="cpu") * 7919 % 1009 / 1009 + 0.5
-    # Ranks may round differently on their way to the same gradient.
-    return [weighted.sum().item(), 1e-5 * weighted.norm().item()]
+    """A fact in a few characters."""
+    return checksums.checksum(value) if isinstance(value, torch.Tensor) else str(value)[:200]
 
 
 def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, list) and isinstance(b, list):
-        return bool(abs(a[0] - b[0]) <= max(a[1], b[1]))
-    return bool(a == b)
+    return checksums.agree(a, b) if isinstance(a, dict) and isinstance(b, dict) else bool(a == b)
 
 
 def _show(value: Any) -> str:
-    return f"checksum {value[0]:.9g}" if isinstance(value, list) else str(value)
+    return checksums.show(value) if isinstance(value, dict) else str(value)
 
 
 def _name(ranks: list[int]) -> str:

@@ -25,7 +25,8 @@ def fault(trial: Trial) -> str | None:
                 f"the reference's gradient of input {i} has only {_contents(x)}. {_NAN_ADVICE}. To leave "
                 "this gradient out, set requires_grad on other inputs alone, or call under torch.no_grad()"
             )
-    if not trial.reference_has_gradient and (asked := [i for i in wanted if trial.inputs[i].requires_grad]):
+    asked = [i for i in wanted if trial.inputs[i].requires_grad]
+    if asked and not trial.reference_has_gradient and any(map(is_float, results)):
         return (
             f"input {asked[0]} requires a gradient, but reference_fn gives none. Write it in differentiable "
             "torch operations, or call under torch.no_grad() to compare only values"
