@@ -1,0 +1,33 @@
+"""Every use of torch's private API by virtual ranks. To support a new torch, start here.
+
+Nothing private is looked up at import, so a torch that moved something fails in `self_check`, by name.
+"""
+
+from .devices import backward_within, cuda_is_usable, device_indices_through
+from .groups import PythonProcessGroup, PythonWork, release_work, unpack_reduce_op
+from .identity import Identity
+from .imports import import_locks
+from .names import self_check
+from .patches import virtualized
+from .state import slots
+from .tensors import Unobserved, versions
+from .threads import ThreadSettings, rank_thread
+
+__all__ = [
+    "Identity",
+    "PythonProcessGroup",
+    "PythonWork",
+    "ThreadSettings",
+    "Unobserved",
+    "backward_within",
+    "cuda_is_usable",
+    "device_indices_through",
+    "import_locks",
+    "rank_thread",
+    "release_work",
+    "self_check",
+    "slots",
+    "unpack_reduce_op",
+    "versions",
+    "virtualized",
+]

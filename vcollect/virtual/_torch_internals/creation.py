@@ -1,0 +1,90 @@
+"""Makes the process groups and meshes that a rank creates virtual."""
+
+from __future__ import annotations
+
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from .._faults import unsupported
+from .identity import Identity
+from .names import c10d, private
+
+
+def rendezvous(
+    identity: Identity, original: Any, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+) -> Iterator[Any]:
+    query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
+    _check_identity(identity, int(query.get("rank", -1)), int(query.get("world_size", -1)))
+    _check_identity(identity, rank, world_size)
+    yield identity.store, identity.rank, identity.world_size
+
+
+def _check_identity(identity: Identity, rank: int | None, world_size: int) -> None:
+    for name, given, own in (("rank", rank, identity.rank), ("world_size", world_size, identity.world_size)):
+        if given not in (-1, own):
+            raise ValueError(
+                f"init_process_group got {name}={given} on virtual rank {identity.rank} of "
+                f"{identity.world_size}, expected {own}. For a group of fewer ranks, use new_group"
+            )
+
+
+def no_store_barrier(identity: Identity, original: Any) -> int:
+    # With TORCH_DIST_INIT_BARRIER=1 torch would wait on the store, without handing over.
+    return 0
+
+
+def refuse_to_split(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise unsupported("split_group; use new_group")
+
+
+def create_group(
+    identity: Identity,
+    original: Any,
+    group_size: int,
+    group_rank: int | None,
+    global_ranks_in_group: Sequence[int],
+    backend: str,
+    store: dist.Store,
+    group_name: str,
+    *,
+    pg_tag: str | None = None,
+    group_desc: str | None = None,
+    **native_options: Any,
+) -> tuple[Any, dist.Store | None]:
+    """Create a virtual group, and enter it in torch's tables under the backend name that was asked for."""
+    world = c10d._world
+    if not dist.is_initialized():  # given a store, ``init_process_group`` skips the rendezvous
+        _check_identity(identity, group_rank, group_size)
+    members = tuple(global_ranks_in_group) or range(identity.world_size)
+    if identity.rank not in members:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    tag = f"user:{pg_tag}" if pg_tag else f"ptd:{group_name}"
+    for existing in world.tags_to_pg.get(tag, ()):
+        if tuple(world.pg_group_ranks[existing]) == members:
+            return existing, world.pg_map[existing][1]
+
+    group = identity.make_group(group_name, members)
+    group.setGroupDesc(group_desc or "undefined")
+    group_store = dist.PrefixStore(f"{group_name}/", store)
+    world.pg_map[group] = backend, group_store
+    world.pg_names[group] = group_name
+    world.pg_backend_config[group] = backend if ":" in backend else f"cpu:{backend},cuda:{backend}"
+    world.pg_to_tag[group] = tag
+    for key in [tag] if pg_tag else [tag, ""]:
+        world.tags_to_pg.setdefault(key, []).append(group)
+    private._C._distributed_c10d._register_process_group(group_name, group)
+    return group, group_store
+
+
+def init_mesh(identity: Identity, original: Any, mesh: Any, *args: Any, **kwargs: Any) -> None:
+    # Meshes of different ranks compare equal otherwise, and DTensor's caches serve one rank another's sizes.
+    original(mesh, *args, **kwargs)
+    mesh._thread_id, mesh._hash = identity.serial, None
+
+
+def portable_mesh_state(identity: Identity, original: Any, mesh: Any) -> Any:
+    # As a real process would save it, so that one can load it.
+    return original(mesh) | {"_thread_id": None, "_hash": None}

@@ -1,0 +1,56 @@
+"""Puts the patches of this package in place for the length of a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh
+
+from . import creation
+from .dynamo import force_eager
+from .identity import Identity, on_ranks
+from .names import c10d, private
+from .profiler import OneProfiler
+from .threads import registry
+
+
+@contextlib.contextmanager
+def virtualized() -> Iterator[None]:
+    """Patch torch so that, on the thread of a rank, every process group that it creates is virtual."""
+    profiler = OneProfiler()
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in (
+            (c10d, "rendezvous", creation.rendezvous),
+            (c10d, "_new_process_group_helper", creation.create_group),
+            (c10d, "_is_barrier_after_init", creation.no_store_barrier),
+            (dist, "split_group", creation.refuse_to_split),
+            (device_mesh.DeviceMesh, "__init__", creation.init_mesh),
+            (device_mesh.DeviceMesh, "__setstate__", creation.init_mesh),
+            (device_mesh.DeviceMesh, "__getstate__", creation.portable_mesh_state),
+            (torch.autograd.profiler, "_prepare_profiler", profiler.claim),
+            (torch.autograd.profiler, "_enable_profiler", profiler.claim),
+            (torch.autograd.profiler, "_disable_profiler", profiler.release),
+            (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
+        ):
+            original = getattr(owner, name)
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, on_ranks(replacement, original))
+        # C++ log lines carry this number, and ``init_process_group`` sets it.
+        undo.callback(
+            private._C._distributed_c10d._set_global_rank, dist.get_rank() if dist.is_initialized() else -1
+        )
+        undo.callback(registry.set_per_thread, False)
+        registry.set_per_thread(True)
+        force_eager(undo)
+        yield
+
+
+def _backward_on_this_thread(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> Any:
+    # CUDA backward otherwise runs on one thread shared by all ranks, where a collective would block them all.
+    # It is set for each call, because ``inference_mode(False)`` turns multithreading back on.
+    with torch.autograd.set_multithreading_enabled(False):
+        return original(*args, **kwargs)

@@ -1,0 +1,103 @@
+"""Torch's process-wide state, of which each rank has its own."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._slot import Slot, attributes
+from .names import C10D_SCALARS, C10D_TABLES, DTENSOR, SWITCHES, c10d, lookup, private
+
+
+def slots() -> Iterator[Slot]:
+    """Torch's private process-wide state. Ranks start without any, as a new process does."""
+    yield attributes(c10d, *C10D_TABLES, *C10D_SCALARS)._replace(
+        initial=lambda callers, rank: {name: {} for name in C10D_TABLES} | C10D_SCALARS
+    )
+    yield attributes(c10d._world, *vars(c10d._World()))._replace(
+        initial=lambda callers, rank: vars(c10d._World())
+    )
+    yield Slot(_read_loss_handlers, _write_loss_handlers, lambda callers, rank: {}, comparable=True)
+    yield Slot(_read_rng_tracker, _write_rng_tracker, lambda callers, rank: None, comparable=True)
+    yield _flags()
+
+
+def _flags() -> Slot:
+    """The switches behind ``torch.backends``, determinism and anomaly mode. Ranks start with the caller's."""
+    native = private._C
+
+    def precision(backend: str, op: str) -> tuple[Callable[[], Any], Callable[..., Any]]:
+        getter, setter = native._get_fp32_precision_getter, native._set_fp32_precision_setter
+        return functools.partial(getter, backend, op), functools.partial(setter, backend, op)
+
+    flags: list[tuple[Callable[[], Any], Callable[..., Any]]] = [
+        *((getattr(native, getter), getattr(native, setter)) for getter, setter in SWITCHES),
+        (
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            torch.set_anomaly_enabled,
+        ),
+        (
+            lambda: (
+                native._get_deterministic_algorithms(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            lambda mode, warn_only: native._set_deterministic_algorithms(mode, warn_only=warn_only),
+        ),
+        # From the general to the specific, since each of these changes what the later ones read.
+        *(precision(backend, "all") for backend in ("generic", "cuda", "mkldnn")),
+        (_unless_mixed(torch.get_float32_matmul_precision), torch.set_float32_matmul_precision),
+        (_unless_mixed(native._get_cudnn_allow_tf32), native._set_cudnn_allow_tf32),
+        *(precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")),
+    ]
+    getters = [getter for getter, _ in flags]
+
+    def write(values: list[Any]) -> None:
+        for (getter, setter), value in zip(flags, values, strict=True):
+            if value is not None and getter() != value:
+                setter(*value if isinstance(value, tuple) else (value,))
+
+    return Slot(lambda: [getter() for getter in getters], write, comparable=True)
+
+
+def _unless_mixed(getter: Callable[[], Any]) -> Callable[[], Any]:
+    """Torch's older getters of precision raise while ``fp32_precision`` contradicts them. Give None then."""
+
+    def read() -> Any:
+        try:
+            return getter()
+        except RuntimeError:
+            return None
+
+    return read
+
+
+def _loss_parallel_tables() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The handlers that ``loss_parallel`` installs, and the table that it installs them in."""
+    handlers = lookup(f"{DTENSOR}.parallel.loss", "customized_loss_ops")
+    if handlers is None:
+        return {}, {}
+    return handlers, lookup(DTENSOR, "DTensor._op_dispatcher._custom_op_handlers")
+
+
+def _read_loss_handlers() -> dict[Any, Any]:
+    handlers, table = _loss_parallel_tables()
+    return {op: table[op] for op in handlers if op in table}
+
+
+def _write_loss_handlers(installed: dict[Any, Any]) -> None:
+    handlers, table = _loss_parallel_tables()
+    for op in handlers:
+        table.pop(op, None)
+    table.update(installed)
+
+
+def _read_rng_tracker() -> Any:
+    return lookup(f"{DTENSOR}._random", "_rng_tracker")
+
+
+def _write_rng_tracker(tracker: Any) -> None:
+    vars(sys.modules[f"{DTENSOR}._random"])["_rng_tracker"] = tracker

@@ -1,0 +1,94 @@
+"""Torch's thread-local state: what a rank's thread starts with, and what it must not leave behind."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .identity import Identity, this_thread
+from .names import DTENSOR, lookup, private, require
+
+
+@dataclass
+class ThreadSettings:
+    """The thread-local settings that a rank takes over from the caller."""
+
+    num_threads: int
+    stream: torch.cuda.Stream | None
+    flush_denormal: bool
+
+    @classmethod
+    def of_this_thread(cls) -> ThreadSettings:
+        # Asking for the stream would create a CUDA context, which a run on the CPU should not pay for.
+        in_use = torch.cuda.is_initialized() and private._C._cuda_hasPrimaryContext(
+            torch.cuda.current_device()
+        )
+        # Torch has no getter for this mode of the processor, but Python's floats obey it too.
+        flush_denormal = sys.float_info.min / 2 == 0
+        return cls(torch.get_num_threads(), torch.cuda.current_stream() if in_use else None, flush_denormal)
+
+    def apply(self) -> None:
+        torch.set_flush_denormal(self.flush_denormal)
+        if torch.get_num_threads() != self.num_threads:
+            torch.set_num_threads(self.num_threads)
+        if self.stream is not None:
+            torch.cuda.set_stream(self.stream)
+
+
+@contextlib.contextmanager
+def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
+    """Make a reused thread a rank, and leave nothing on it for the next one."""
+    settings.apply()
+    registry.clear_this_thread()
+    this_thread.identity = identity
+    autocast_dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
+    try:
+        # On exit this guard restores the grad mode and the dispatch keys, autocast's among them.
+        with torch.inference_mode(False):
+            yield
+    finally:
+        this_thread.identity = None
+        torch.set_default_device(None)
+        for device, dtype in autocast_dtypes.items():
+            torch.set_autocast_dtype(device, dtype)
+        registry.clear_this_thread()
+        if lookup(DTENSOR, "DTensor") is not None:
+            _clear_dtensor_caches()
+
+
+def _clear_dtensor_caches() -> None:
+    # They are unbounded and keyed by meshes, and no later rank has an equal mesh.
+    lookup(DTENSOR, "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding").cache_clear()
+    require(torch, "_C._clear_DTensor_sharding_propagator_cache")()
+    lookup(f"{DTENSOR}._redistribute", "_gen_transform_infos.cache_clear")()
+    lookup(f"{DTENSOR}._redistribute", "clear_redistribute_planner_cache")()
+    topology = lookup(f"{DTENSOR}._collective_utils", "MeshTopoInfo.build_from_mesh")
+    if hasattr(topology, "cache_clear"):  # not cached in torch 2.11
+        topology.cache_clear()
+
+
+class _Registry:
+    """The C++ table from names to groups, through which functional collectives find theirs."""
+
+    def __init__(self) -> None:
+        self._per_thread = False
+        self._lock = threading.Lock()
+
+    def set_per_thread(self, per_thread: bool) -> None:
+        with self._lock:
+            self._per_thread = per_thread
+            private._C._distributed_c10d._set_thread_isolation_mode(per_thread)
+
+    def clear_this_thread(self) -> None:
+        # A rank that outlives its run would otherwise clear the table of the caller's real groups.
+        with self._lock:
+            if self._per_thread:
+                private._C._distributed_c10d._unregister_all_process_groups()
+
+
+registry = _Registry()
