@@ -93,6 +93,11 @@ class Coroutine:
         """The innermost frame of the body, if it has started and not finished."""
         return None if self._thread_id is None else sys._current_frames().get(self._thread_id)
 
+    def processor_time(self) -> float | None:
+        """The seconds that the body's thread has computed, while the body is running."""
+        thread = self._thread_id
+        return time.clock_gettime(time.pthread_getcpuclockid(thread)) if thread and self.running else None
+
     def _take_cancellation(self) -> type[Cancelled]:
         # Only once, or a loop that catches ``KeyboardInterrupt`` would never end.
         cancellation, self._cancellation = self._cancellation, Cancelled

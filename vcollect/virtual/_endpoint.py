@@ -12,9 +12,10 @@ import torch.distributed as dist
 from . import _hazards, _torch_internals, _trace
 from ._call import Call, Channel
 from ._collectives import Share
+from ._gate import current_helper
 from ._matching import Forgotten, Matcher
 from ._messages import Route
-from ._scheduler import Rank, current_rank
+from ._scheduler import Rank, owning_rank
 
 
 class Endpoint:
@@ -44,7 +45,8 @@ class Endpoint:
         subject = share.subject or share.inputs or share.outputs
         _trace.note(self.rank.index, share.name, channel.members, subject, call.site)
         self._outstanding[call] = _hazards.InputWatch(call, overlaps=bool(self._outstanding))
-        self.matcher.post(call, route)
+        with self.rank.exclusively():
+            self.matcher.post(call, route)
         return call
 
     def wait(self, call: Call) -> None:
@@ -52,7 +54,9 @@ class Endpoint:
         if call not in self._outstanding:
             return
         self._check_caller()
-        if call.matched:
+        if current_helper() is not None:
+            self.rank.wait_until(lambda: call.matched, call, None)
+        elif call.matched:
             # The last to arrive queues behind those it woke, so that ranks keep running in rank order.
             self.rank.pass_turn()
         else:
@@ -90,11 +94,11 @@ class Endpoint:
             _torch_internals.release_work(call.share.outputs or call.share.inputs)
 
     def _check_caller(self) -> None:
-        caller = current_rank()
+        caller = owning_rank()
         if self.closed:
             problem = "after that rank returned"
         elif caller is None:
-            problem = f"from another thread, {threading.current_thread().name}"
+            problem = f"from another thread, {threading.current_thread().name}, which no rank has started"
         elif caller is not self.rank:
             problem = f"by rank {caller.index}; globals and closures are shared between ranks"
         else:

@@ -16,10 +16,12 @@ _INDEXED_GPU = re.compile(r"cuda:\d+")
 
 
 class OneGpu(TorchFunctionMode):
-    """Redirects the device arguments of tensor functions and of ``torch.device``, on threads that enter it.
+    """Redirects the device arguments of tensor functions and of ``torch.device``, on the threads of a script.
 
     Torch parses those in C++, where only a function mode sees them. `elsewhere` covers what it does not see.
     """
+
+    inherited = True  # by the threads that a rank starts
 
     def __init__(self, index: int) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from ._scheduler import Rank, current_rank
+from ._scheduler import Rank, owning_rank
 from ._slot import patched
 
 # A carriage return ends a line too, so that a progress bar keeps its prefix.
@@ -54,7 +54,7 @@ class _Routed:
         self._writer: Rank | None = None
 
     def write(self, text: str) -> int:
-        rank = current_rank()
+        rank = owning_rank()
         route = Route() if rank is None else self._routes[rank.index]
         if rank is not None and rank.index in self._logs:
             self._logs[rank.index].write(text)

@@ -21,6 +21,7 @@ from ._scheduler import Rank, Scheduler, current_rank
 from ._slot import Slot
 from ._state import RankStates
 from ._store import cooperative_stores
+from ._threads import PATIENCE, join_threads, owned_threads
 
 T = TypeVar("T")
 
@@ -76,23 +77,26 @@ def run_world(
     _torch_internals.self_check()
     size = len(programs)
     matcher, store, results = Matcher(), dist.HashStore(), {}
+    over = threading.Event()
     context = contextvars.copy_context()
     thread_settings = _torch_internals.ThreadSettings.of_this_thread()
 
     def body(rank: Rank) -> None:
         endpoint = Endpoint(rank, matcher)
         identity = _torch_internals.Identity(
-            rank.index, size, store, functools.partial(VirtualGroup, endpoint)
+            rank.index, size, store, functools.partial(VirtualGroup, endpoint), run_is_over=over.is_set
         )
         with _torch_internals.rank_thread(identity, thread_settings), contextlib.closing(endpoint):
             results[rank.index] = context.copy().run(programs[rank.index])
+            join_threads(PATIENCE)
             endpoint.drain()
 
     states = RankStates(size, slots)
-    with _torch_internals.virtualized(), cooperative_stores():
+    with _torch_internals.virtualized(), cooperative_stores(), owned_threads():
         try:
             Scheduler(size, body, before_turn=states.install).run(timeout, matcher.explain_stall)
         finally:
+            over.set()
             states.restore()
             matcher.clear()
     return [results[rank] for rank in range(size)]

@@ -12,16 +12,21 @@ import time
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
+from typing import Any
 
 from . import _faults
 from ._coroutine import Cancelled, Coroutine, Interrupted
+from ._gate import Gate, Helper, current_helper
 
 # A rank is named in the log when its turn outlasts this many seconds, and then idles for as many again.
 IDLE_TIME = 15.0
 
 # Seconds between looks at conditions that something outside the run may fulfil.
 _POLL_INTERVAL = 0.005
+
+# Seconds for which the threads of a paused rank compute before those of the next rank do.
+_HELPERS_TURN = 0.05
 
 
 class _ThisThread(threading.local):
@@ -36,6 +41,11 @@ def current_rank() -> Rank | None:
     return _this_thread.rank
 
 
+def owning_rank() -> Rank | None:
+    """The rank that the calling thread runs, or that started it."""
+    return _this_thread.rank or (None if (helper := current_helper()) is None else helper.gate.rank)
+
+
 class Rank:
     """One rank's place in the schedule. Others only ask its status, `wake` it and `interrupt` it."""
 
@@ -45,8 +55,35 @@ class Rank:
         # How often each look at a store gave the same answer, since this rank's last collective or message.
         self.store_polls: Counter[object] = Counter()
         self.coroutine = Coroutine(functools.partial(self._main, body))
+        self.gate = Gate(self, scheduler.turn_time)
+        self.is_script = False
+        self.main_module: ModuleType | None = None  # a script's, once it has started a thread
         self._scheduler = scheduler
         self._interrupts: deque[Callable[[], object]] = deque()
+        self._lock = threading.RLock()
+
+    @property
+    def peers(self) -> list[Rank]:
+        """All ranks of the run, this one too."""
+        return self._scheduler.ranks
+
+    def add_helper(self, *, daemon: bool) -> Helper:
+        self._scheduler.gates[self.index] = self.gate
+        return Helper(self.gate, daemon=daemon)
+
+    def run_has_helpers(self) -> bool:
+        return bool(self._scheduler.gates) and not self.gate.removed
+
+    def let_helpers_run(self) -> None:
+        """Let the parked threads of other ranks run for a moment. This rank keeps its turn."""
+        if any(gate is not self.gate and gate.holds_back() for gate in list(self._scheduler.gates.values())):
+            self._scheduler.ready.appendleft(self)
+            self._scheduler.helpers_first = True
+            self._pause()
+
+    def exclusively(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps all other threads of the run out of the calls that ranks have made."""
+        return self._lock if (helper := current_helper()) is None else helper.uninterrupted(self._lock)
 
     def wait_for(self, awaited: object) -> None:
         """Hand over until someone calls `wake` with ``awaited``, whose ``str`` describes it in reports."""
@@ -58,6 +95,9 @@ class Rank:
 
         Without a deadline only ranks can fulfil the condition, so the wait can be part of a deadlock.
         """
+        if (helper := current_helper()) is not None:
+            helper.wait_until(condition, awaited, deadline)
+            return
         # A rank that runs before this one can undo the condition, as by emptying a queue.
         while not condition():
             self._scheduler.watches[self] = condition, deadline
@@ -67,12 +107,14 @@ class Rank:
 
     def wake(self, awaited: object) -> None:
         """Queue this rank if ``awaited`` is what it waits for."""
-        if self.awaited is awaited:
+        if awaited is not None and self.awaited is awaited:
             self.awaited = None
             self._scheduler.ready.append(self)
 
     def pass_turn(self) -> None:
         """Let every rank that is ready run first."""
+        if current_helper() is not None:  # the turn is not a helper's to give
+            return
         self._scheduler.check_watches()
         if self._scheduler.ready:
             self._scheduler.ready.append(self)
@@ -89,6 +131,8 @@ class Rank:
     def fail_run(self, error: BaseException) -> None:
         """End the run with ``error``, which no rank can catch. This rank continues only to unwind."""
         self._scheduler.fail(error)
+        if current_helper() is not None:
+            raise Cancelled
         self.coroutine.pause()
 
     def status(self) -> str:
@@ -142,6 +186,8 @@ class Scheduler:
         self.ranks = [Rank(index, self, body) for index in range(size)]
         self.ready = deque(self.ranks)
         self.watches: dict[Rank, tuple[Callable[[], bool], float | None]] = {}
+        self.gates: dict[int, Gate] = {}  # of the ranks that have started threads
+        self.helpers_first = False
         self._before_turn = before_turn
         self._failure: BaseException | None = None
         self._over = False
@@ -153,6 +199,10 @@ class Scheduler:
             return False
         self._over, self._failure = True, error
         return True
+
+    def turn_time(self) -> float | None:
+        """The seconds of processor time that the running rank's thread has used, if a rank is running."""
+        return self._current.coroutine.processor_time()
 
     def check_watches(self) -> None:
         """Wake the ranks in `Rank.wait_until` whose condition holds."""
@@ -183,11 +233,30 @@ class Scheduler:
     def _take_turns(self, timeout: float | None) -> None:
         end = time.monotonic() + (timeout or math.inf)
         while not self._over and (self.ready or self._await_watches(end)):
+            if self.helpers_first:
+                self._run_helpers()
             rank = self._current = self.ready.popleft()
             self._before_turn(rank.index)
+            rank.gate.is_open = True
             if not self._give_turn(rank, end):
                 headline = f"the run took more than {timeout} s, and it is the turn of rank {rank.index}"
                 self.fail(TimeoutError(self._report(headline)))
+            rank.gate.close()
+
+    def _run_helpers(self) -> None:
+        """Give a short turn to the parked threads of each rank, while the rank itself stays paused."""
+        self.helpers_first = False
+        for index, gate in list(self.gates.items()):
+            if gate.holds_back():
+                self._before_turn(index)
+                gate.is_open = True
+                gate.settle(_HELPERS_TURN)
+                gate.close()
+
+    def _helpers_may_end_a_wait(self) -> bool:
+        """Whether ranks make collectives on threads, and some of those threads may still arrive."""
+        gates = list(self.gates.values())
+        return any(gate.awaited() is not None for gate in gates) and any(gate.has_work() for gate in gates)
 
     def _give_turn(self, rank: Rank, end: float) -> bool:
         """Run ``rank`` until it hands over. False if the time is up first."""
@@ -209,8 +278,10 @@ class Scheduler:
         while True:
             self.check_watches()
             deadlines = {rank: at for rank, (_, at) in self.watches.items() if at is not None}
-            if self.ready or not deadlines:
-                return bool(self.ready)
+            if not deadlines and self.watches and self._helpers_may_end_a_wait():
+                deadlines = dict.fromkeys(self.watches, math.inf)
+            if self.ready or not deadlines or self._over:
+                return bool(self.ready) and not self._over
             first = min(deadlines, key=deadlines.__getitem__)
             if time.monotonic() >= end:
                 self.ready.append(first)  # still waiting, for the report of the timeout
@@ -218,6 +289,7 @@ class Scheduler:
             if time.monotonic() >= deadlines[first]:
                 first.wake(first.awaited)
                 return True
+            self._run_helpers()
             time.sleep(_POLL_INTERVAL)
 
     def _report(self, headline: str) -> str:
@@ -225,11 +297,16 @@ class Scheduler:
 
     def _unwind(self, cancellation: type[Cancelled]) -> None:
         self._over, self._failure = True, None
+        for gate in list(self.gates.values()):
+            gate.removed = True  # a rank that unwinds may join its threads
         # The current rank may still be running, so it has to stop before another rank's state goes in.
+        if not self._current.coroutine.running and not self._current.coroutine.finished:
+            self._before_turn(self._current.index)
         self._current.coroutine.cancel(cancellation)
         for rank in self.ranks:
             if rank is not self._current and not rank.coroutine.finished:
                 self._before_turn(rank.index)
                 rank.coroutine.cancel(cancellation)
+            rank.gate.removed = True
             rank.awaited = None
         self.watches.clear()

@@ -21,7 +21,7 @@ from ._own_modules import OwnModules
 from ._run import exclusive, run_world
 from ._signals import Signals
 from ._slot import Slot, attributes, patched
-from ._threads import OwnThreads
+from ._threads import like_an_interpreter
 
 
 class Worker(NamedTuple):
@@ -52,7 +52,6 @@ def run_script(
     folder = Path.cwd() if is_module else Path(program).resolve().parent
     modules = OwnModules(folder, package=program.partition(".")[0] if is_module else None)
     signals = Signals(len(workers), forwarded_signals, shutdown_timeout)
-    threads = OwnThreads()
     gpu = _one_gpu()
 
     def main(rank: int) -> None:
@@ -60,19 +59,17 @@ def run_script(
         sys.argv = [name, *workers[rank].arguments]
         with gpu or contextlib.nullcontext(), _exit_status(rank), contextlib.ExitStack() as at_exit:
             at_exit.callback(modules.run_exit_handlers)
-            with _successful_exit():
+            with like_an_interpreter(), _successful_exit():
                 if is_module:
                     runpy.run_module(program, run_name="__main__", alter_sys=True)
                 else:
                     runpy.run_path(program, run_name="__main__")
-            threads.join()
 
     try:
         with (
             exclusive(),
             patched(sys, path=[str(folder), *sys.path]),
             modules.watching(),
-            threads.watching(),
             signals.forwarding(),
             gpu.elsewhere() if gpu else contextlib.nullcontext(),
             routed_output("stdout", [worker.stdout for worker in workers]),

@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from . import _faults
-from ._scheduler import current_rank
+from ._scheduler import owning_rank
 from ._slot import patched
 
 _NATIVE = dict(vars(dist.Store))
@@ -71,7 +71,7 @@ def add(store: dist.Store, key: str, amount: int) -> Any:
 
 
 def _init_tcp_store(store: dist.TCPStore, *args: Any, **kwargs: Any) -> None:
-    if current_rank() is not None:
+    if owning_rank() is not None:
         # By default the server waits for its clients, which cannot connect before it hands over.
         if len(args) > 5:
             args = (*args[:5], False, *args[6:])
@@ -91,7 +91,7 @@ class _Wait:
 
 def _poll(call: str, store: dist.Store, ask: Callable[[], object], answer: object) -> None:
     """Give the others a turn. A loop that polls for something that never comes has to end as a deadlock."""
-    rank, base = current_rank(), _base(store)
+    rank, base = owning_rank(), _base(store)
     if rank is None:
         return
     if isinstance(base, dist.HashStore):
@@ -118,7 +118,7 @@ def _await_keys(method: str, store: dist.Store, keys: Sequence[str], timeout: An
 
 def _await(call: str, store: Any, condition: Callable[[], bool], timeout: timedelta | None = None) -> None:
     """Hand over until ``condition`` holds, so that the native call returns at once."""
-    rank, base = current_rank(), _base(store)
+    rank, base = owning_rank(), _base(store)
     # A store written in Python need not have ``check``. If it wraps a native store, it hands over there.
     if rank is None or not isinstance(base, (dist.HashStore, dist.FileStore, dist.TCPStore)) or condition():
         return

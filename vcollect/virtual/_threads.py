@@ -1,74 +1,118 @@
-"""Waits for the threads that a rank of a script starts, as its interpreter would at exit."""
+"""Makes a thread that a rank starts, and a task that it gives to a pool of threads, belong to that rank."""
 
 from __future__ import annotations
 
+import concurrent.futures.thread
 import contextlib
+import functools
 import math
+import os
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from ._scheduler import Rank, current_rank
+from . import _torch_internals
+from ._coroutine import Cancelled
+from ._gate import Helper
+from ._scheduler import Rank, current_rank, owning_rank
 from ._slot import patched
+from ._waits import cooperative_waits
 
-# Seconds that a rank keeps its turn for its threads, so that they finish with its modules and directory.
-# Then it hands over, since they may be waiting for another rank.
+# Seconds that a rank which has returned keeps its turn for its threads, so that ranks end in order. Then it
+# hands over, since they may be waiting for another rank.
 PATIENCE = 5.0
 
 
-class OwnThreads:
-    """The non-daemon threads of each rank, with those that they start in turn."""
+@contextlib.contextmanager
+def owned_threads() -> Iterator[None]:
+    """Patch the standard library for one run. Off a rank it acts as before."""
+    executor = concurrent.futures.thread.ThreadPoolExecutor
+    start_for_process, submit_for_process, pid = threading.Thread.start, executor.submit, os.getpid()
 
-    def __init__(self) -> None:
-        self._owners: weakref.WeakKeyDictionary[threading.Thread, Rank] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
-        self._programs: dict[Rank, ModuleType] = {}
+    def owner() -> Rank | None:
+        return owning_rank() if os.getpid() == pid else None  # a forked child runs on its own
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        start_for_process = threading.Thread.start
-
-        def start(thread: threading.Thread) -> None:
-            rank = current_rank() or self._owners.get(threading.current_thread())
-            if rank is None or thread.daemon or thread.ident is not None or _serves_an_executor(thread):
-                start_for_process(thread)
-                return
-            with self._lock:
-                self._owners[thread] = rank
-            if rank not in self._programs and "__main__" in sys.modules:
-                self._programs[rank] = sys.modules["__main__"]
+    def start(thread: threading.Thread) -> None:
+        rank = owner()
+        if rank is None or thread.ident is not None:
+            start_for_process(thread)
+            return
+        # A pool's threads idle until the process exits, when ``concurrent.futures`` ends and joins them.
+        daemon, pooled = thread.daemon, _serves_a_pool(thread)
+        helper = rank.add_helper(daemon=daemon or pooled)
+        vars(thread)["run"] = functools.partial(_run_thread, thread, _as_helper(helper, thread.run))
+        if rank.is_script:
+            rank.main_module = rank.main_module or sys.modules.get("__main__")
             # To the interpreter it is a daemon, so that it cannot keep a failed job alive.
-            thread.daemon = True
-            try:
-                start_for_process(thread)
-            finally:
-                vars(thread)["_daemonic"] = False
+            thread.daemon = daemon or not pooled
+        try:
+            start_for_process(thread)
+        except RuntimeError:  # no more threads can be started
+            helper.end()
+            raise
+        finally:
+            vars(thread)["_daemonic"] = daemon
 
-        with patched(threading.Thread, start=start):
-            yield
+    def submit(pool: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (rank := owner()) is None:
+            return submit_for_process(pool, fn, *args, **kwargs)
+        helper = rank.add_helper(daemon=False)
+        try:
+            future = submit_for_process(pool, _as_helper(helper, fn), *args, **kwargs)
+        except RuntimeError:  # the pool is shut down
+            helper.end()
+            raise
+        future.add_done_callback(lambda _: helper.end())  # a task that is cancelled never runs
+        return future
 
-    def join(self) -> None:
-        """Return when those of this rank have ended."""
-        rank = current_rank()
-        assert rank is not None
-        if (
-            rank in self._programs
-        ):  # ``runpy`` has removed it, and pickle looks for the program's classes there
-            sys.modules["__main__"] = self._programs[rank]
-        end = time.monotonic() + PATIENCE
-        while (alive := self._alive(rank)) and (left := end - time.monotonic()) > 0:
-            alive[0].join(min(left, 0.1))  # in steps, between which the rank can be cancelled
-        rank.wait_until(lambda: not self._alive(rank), "its exit, for threads that it started", math.inf)
-
-    def _alive(self, rank: Rank) -> list[threading.Thread]:
-        with self._lock:
-            return [thread for thread, owner in self._owners.items() if owner is rank and thread.is_alive()]
+    with patched(threading.Thread, start=start), patched(executor, submit=submit), cooperative_waits():
+        yield
 
 
-def _serves_an_executor(thread: threading.Thread) -> bool:
-    # Those idle until the process exits, when ``concurrent.futures`` itself ends and joins them.
+@contextlib.contextmanager
+def like_an_interpreter() -> Iterator[None]:
+    """Around a script: if it succeeds, wait for its threads however long they take. If it fails, do not."""
+    rank = current_rank()
+    assert rank is not None
+    rank.is_script = True
+    yield
+    if rank.main_module is not None:  # ``runpy`` has removed it, and pickle looks for classes there
+        sys.modules["__main__"] = rank.main_module
+    join_threads(math.inf)
+
+
+def join_threads(timeout: float) -> None:
+    """Wait until the calling rank's tasks and non-daemon threads have ended, as an interpreter does at exit."""
+    rank = current_rank()
+    assert rank is not None
+
+    def ended() -> bool:
+        return all(helper.daemon for helper in list(rank.gate.helpers))
+
+    start = time.monotonic()
+    while not ended() and time.monotonic() - start < min(PATIENCE, timeout / len(rank.peers)):
+        time.sleep(0.005)
+    rank.wait_until(ended, "its exit, for threads that it started", start + timeout)
+
+
+def _as_helper(helper: Helper, fn: Callable[..., Any]) -> Callable[..., Any]:
+    inherited = _torch_internals.inheritance()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with helper.running(), inherited:
+            return fn(*args, **kwargs)
+
+    return run
+
+
+def _run_thread(thread: threading.Thread, run: Callable[[], Any]) -> None:
+    del vars(thread)["run"]  # it would keep the thread alive in a cycle
+    with contextlib.suppress(Cancelled):
+        run()
+
+
+def _serves_a_pool(thread: threading.Thread) -> bool:
     code = vars(thread).get("_target") or type(thread)
     return str(getattr(code, "__module__", "")).startswith("concurrent.futures.")

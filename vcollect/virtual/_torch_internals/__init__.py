@@ -11,7 +11,7 @@ from .names import self_check
 from .patches import virtualized
 from .state import slots
 from .tensors import Unobserved, versions
-from .threads import ThreadSettings, rank_thread
+from .threads import ThreadSettings, inheritance, rank_thread
 
 __all__ = [
     "Identity",
@@ -23,6 +23,7 @@ __all__ = [
     "cuda_is_usable",
     "device_indices_through",
     "import_locks",
+    "inheritance",
     "rank_thread",
     "release_work",
     "self_check",

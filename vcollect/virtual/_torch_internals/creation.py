@@ -16,10 +16,28 @@ from .names import c10d, private
 def rendezvous(
     identity: Identity, original: Any, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
 ) -> Iterator[Any]:
-    query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
-    _check_identity(identity, int(query.get("rank", -1)), int(query.get("world_size", -1)))
+    """What ``init_process_group`` meets through. Its rank and world size must be the virtual ones."""
+    _check_identity(identity, *_in_url(url))
     _check_identity(identity, rank, world_size)
     yield identity.store, identity.rank, identity.world_size
+
+
+def direct_rendezvous(
+    identity: Identity, original: Any, url: str, rank: int, world_size: int | None, **kwargs: Any
+) -> Iterator[Any]:
+    """A program's own call. With another rank or size it meets processes outside the job, and stays real."""
+    own = identity.rank, identity.world_size
+    if all(
+        given in (-1, None, mine)
+        for given, mine in zip((rank, world_size, *_in_url(url)), own * 2, strict=True)
+    ):
+        return rendezvous(identity, original, url)
+    return original(url, rank, world_size, **kwargs)
+
+
+def _in_url(url: str) -> tuple[int, int]:
+    query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
+    return int(query.get("rank", -1)), int(query.get("world_size", -1))
 
 
 def _check_identity(identity: Identity, rank: int | None, world_size: int) -> None:
@@ -76,6 +94,7 @@ def create_group(
     for key in [tag] if pg_tag else [tag, ""]:
         world.tags_to_pg.setdefault(key, []).append(group)
     private._C._distributed_c10d._register_process_group(group_name, group)
+    identity.groups[group_name] = group
     return group, group_store
 
 

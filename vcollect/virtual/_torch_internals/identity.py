@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,10 @@ class Identity:
     make_group: Callable[[str, Sequence[int]], PythonProcessGroup]
     # Unique to the run and the rank, which a thread id is not.
     serial: int = field(default_factory=itertools.count(1).__next__)
+    # The groups that it has made, by name, for the threads that it starts.
+    groups: MutableMapping[str, PythonProcessGroup] = field(default_factory=weakref.WeakValueDictionary)
+    # A thread that the rank has started can outlive the run.
+    run_is_over: Callable[[], bool] = lambda: False
 
 
 class _ThisThread(threading.local):
@@ -38,7 +43,7 @@ def on_ranks(replacement: Callable[..., Any], original: Callable[..., Any]) -> C
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         identity = this_thread.identity
-        if identity is None:
+        if identity is None or identity.run_is_over():
             return original(*args, **kwargs)
         return replacement(identity, original, *args, **kwargs)
 

@@ -6,7 +6,6 @@ import functools
 import inspect
 import operator
 import sys
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -103,7 +102,7 @@ def lookup(module_name: str, path: str) -> Any:
     return require(module, path)
 
 
-def require(module: ModuleType, path: str) -> Any:
+def require(module: Any, path: str) -> Any:
     try:
         return operator.attrgetter(path)(module)
     except AttributeError:

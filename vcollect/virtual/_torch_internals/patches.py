@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch.distributed import device_mesh
 from . import creation
 from .dynamo import force_eager
 from .identity import Identity, on_ranks
-from .names import c10d, private
+from .names import c10d, private, require
 from .profiler import OneProfiler
-from .threads import registry
+from .threads import registry, resolve_group
 
 
 @contextlib.contextmanager
@@ -25,6 +26,9 @@ def virtualized() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for owner, name, replacement in (
             (c10d, "rendezvous", creation.rendezvous),
+            (sys.modules["torch.distributed.rendezvous"], "_rendezvous_helper", creation.direct_rendezvous),
+            (c10d, "_resolve_process_group", resolve_group),
+            (device_mesh, "_resolve_process_group", resolve_group),
             (c10d, "_new_process_group_helper", creation.create_group),
             (c10d, "_is_barrier_after_init", creation.no_store_barrier),
             (dist, "split_group", creation.refuse_to_split),
@@ -36,7 +40,7 @@ def virtualized() -> Iterator[None]:
             (torch.autograd.profiler, "_disable_profiler", profiler.release),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
         ):
-            original = getattr(owner, name)
+            original = require(owner, name)
             undo.callback(setattr, owner, name, original)
             setattr(owner, name, on_ranks(replacement, original))
         # C++ log lines carry this number, and ``init_process_group`` sets it.

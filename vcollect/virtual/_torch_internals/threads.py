@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from .identity import Identity, this_thread
-from .names import DTENSOR, lookup, private, require
+from .names import DTENSOR, c10d, lookup, private, require
 
 
 @dataclass
@@ -61,6 +61,37 @@ def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
             _clear_dtensor_caches()
 
 
+def inheritance() -> contextlib.AbstractContextManager[None]:
+    """What another thread enters to create and find groups as the calling one does, and to use its GPU."""
+    modes = [
+        mode for mode in private.overrides._get_current_function_mode_stack() if hasattr(mode, "inherited")
+    ]
+    return _inherit(this_thread.identity, modes)
+
+
+@contextlib.contextmanager
+def _inherit(identity: Identity | None, modes: list[Any]) -> Iterator[None]:
+    outer, this_thread.identity = this_thread.identity, identity
+    try:
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode)
+            registry.fill_this_thread(identity)
+            yield
+    finally:
+        this_thread.identity = outer
+        registry.fill_this_thread(outer)
+
+
+def resolve_group(identity: Identity, original: Any, name: str) -> Any:
+    """Find a group by its name, also one that another thread of the rank has created since this one began."""
+    try:
+        return original(name)
+    except RuntimeError:
+        registry.fill_this_thread(identity)
+        return original(name)
+
+
 def _clear_dtensor_caches() -> None:
     # They are unbounded and keyed by meshes, and no later rank has an equal mesh.
     lookup(DTENSOR, "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding").cache_clear()
@@ -89,6 +120,15 @@ class _Registry:
         with self._lock:
             if self._per_thread:
                 private._C._distributed_c10d._unregister_all_process_groups()
+
+    def fill_this_thread(self, identity: Identity | None) -> None:
+        """Give the calling thread the groups that ``identity`` has made and not destroyed."""
+        if identity is not None and identity.run_is_over():
+            return
+        self.clear_this_thread()
+        for name, group in list(identity.groups.items()) if identity is not None else ():
+            if group in c10d._world.pg_map:
+                private._C._distributed_c10d._register_process_group(name, group)
 
 
 registry = _Registry()
