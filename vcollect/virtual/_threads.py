@@ -84,7 +84,7 @@ def like_an_interpreter() -> Iterator[None]:
 
 
 def join_threads(timeout: float) -> None:
-    """Wait until the calling rank's tasks and non-daemon threads have ended, as an interpreter does at exit."""
+    """Wait for the calling rank's tasks and non-daemon threads, as an interpreter does at exit."""
     rank = current_rank()
     assert rank is not None
 

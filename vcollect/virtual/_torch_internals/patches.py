@@ -15,6 +15,7 @@ from . import creation
 from .dynamo import force_eager
 from .identity import Identity, on_ranks
 from .names import c10d, private, require
+from .operators import RankOperators
 from .profiler import OneProfiler
 from .threads import registry, resolve_group
 
@@ -22,8 +23,9 @@ from .threads import registry, resolve_group
 @contextlib.contextmanager
 def virtualized() -> Iterator[None]:
     """Patch torch so that, on the thread of a rank, every process group that it creates is virtual."""
-    profiler = OneProfiler()
+    profiler, operators = OneProfiler(), RankOperators()
     with contextlib.ExitStack() as undo:
+        undo.callback(operators.close)
         for owner, name, replacement in (
             (c10d, "rendezvous", creation.rendezvous),
             (sys.modules["torch.distributed.rendezvous"], "_rendezvous_helper", creation.direct_rendezvous),
@@ -39,6 +41,7 @@ def virtualized() -> Iterator[None]:
             (torch.autograd.profiler, "_enable_profiler", profiler.claim),
             (torch.autograd.profiler, "_disable_profiler", profiler.release),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
+            *operators.patches(),
         ):
             original = require(owner, name)
             undo.callback(setattr, owner, name, original)
