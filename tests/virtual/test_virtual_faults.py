@@ -1,6 +1,7 @@
 """What goes wrong in a run is reported to the caller: what it was, on which ranks, and where."""
 
 import inspect
+import queue
 import signal
 import threading
 import traceback
@@ -396,9 +397,14 @@ def error_on_another_thread(fn):
     return errors[0]
 
 
-def test_other_threads_can_neither_start_a_run_nor_use_a_ranks_group():
+def test_another_thread_cannot_start_a_run():
     assert "only one at a time" in run(error_on_another_thread, 1, (lambda: run(print, 1),))[0]
-    assert "from another thread" in run(error_on_another_thread, 1, (dist.barrier,))[0]
+
+
+def test_a_thread_of_the_caller_cannot_use_a_ranks_group():
+    groups, errors = queue.SimpleQueue(), queue.SimpleQueue()
+    threading.Thread(target=lambda: errors.put(error_on_another_thread(groups.get().barrier))).start()
+    assert "from another thread" in run(lambda: groups.put(dist.group.WORLD) or errors.get(timeout=20), 1)[0]
 
 
 def test_a_group_belongs_to_one_rank_of_one_run():

@@ -17,6 +17,7 @@ from . import _torch_internals
 from ._endpoint import Endpoint
 from ._group import VirtualGroup
 from ._matching import Matcher
+from ._nested_jobs import no_nested_jobs
 from ._scheduler import Rank, Scheduler, current_rank
 from ._slot import Slot
 from ._state import RankStates
@@ -92,12 +93,17 @@ def run_world(
             endpoint.drain()
 
     states = RankStates(size, slots)
-    with _torch_internals.virtualized(), cooperative_stores(), owned_threads():
+    with (
+        _torch_internals.virtualized(),
+        cooperative_stores(),
+        owned_threads(),
+        no_nested_jobs(),
+        states.swapping(),
+    ):
         try:
             Scheduler(size, body, before_turn=states.install).run(timeout, matcher.explain_stall)
         finally:
             over.set()
-            states.restore()
             matcher.clear()
     return [results[rank] for rank in range(size)]
 

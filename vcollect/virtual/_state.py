@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from . import _torch_internals
+from ._assignments import Assignments
+from ._patches import RankPatches
 from ._slot import Slot, attributes
 
 
@@ -29,22 +31,38 @@ class RankStates:
             for rank in range(world_size)
         ]
         self._installed: int | None = None
+        self._patches = RankPatches(world_size)
+
+    @contextlib.contextmanager
+    def swapping(self) -> Iterator[None]:
+        """Surrounds all calls of `install`. Afterwards the process has the values that it had before."""
+        with self._patches.watching():
+            self._assignments = Assignments(self._patches)
+            try:
+                yield
+            finally:
+                self._swap(self._callers)
+                self._assignments.undo_contested()
+                self._ranks.clear()
+        self._assignments.report_contested()
 
     def install(self, rank: int) -> None:
         """Put away the values of the rank that ran last, and give the process those of ``rank``."""
-        if rank == self._installed:
-            return
-        if self._installed is None:
+        if rank != self._installed:
+            self._swap(self._ranks[rank], rank)
+            self._patches.apply(rank)
+
+    def _swap(self, wanted: list[Any], rank: int | None = None) -> None:
+        last = self._installed
+        if last is None:
             present = self._callers
         else:
-            present = self._ranks[self._installed] = self._read()
+            self._patches.put_away(last)  # first, since a patch can cover the value of a slot
+            present = self._ranks[last] = self._read()
         self._installed = rank
-        self._write(present, self._ranks[rank])
-
-    def restore(self) -> None:
-        """Give the process back the values that it had before the run."""
-        self._write(self._read(), self._callers)
-        self._ranks.clear()
+        self._write(present, wanted)
+        if last is not None:
+            self._assignments.sort_out(last)
 
     def _read(self) -> list[Any]:
         return [slot.read() for slot in self._slots]

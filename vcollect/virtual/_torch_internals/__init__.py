@@ -6,10 +6,10 @@ Nothing private is looked up at import, so a torch that moved something fails in
 from .devices import backward_within, cuda_is_usable, device_indices_through
 from .groups import PythonProcessGroup, PythonWork, release_work, unpack_reduce_op
 from .identity import Identity
-from .imports import import_locks
+from .imports import import_locks, when_imported
 from .names import self_check
 from .patches import virtualized
-from .state import slots
+from .state import attention_order, before_attention_order_is_set, slots
 from .tensors import Unobserved, versions
 from .threads import ThreadSettings, inheritance, rank_thread
 
@@ -19,7 +19,9 @@ __all__ = [
     "PythonWork",
     "ThreadSettings",
     "Unobserved",
+    "attention_order",
     "backward_within",
+    "before_attention_order_is_set",
     "cuda_is_usable",
     "device_indices_through",
     "import_locks",
@@ -31,4 +33,5 @@ __all__ = [
     "unpack_reduce_op",
     "versions",
     "virtualized",
+    "when_imported",
 ]

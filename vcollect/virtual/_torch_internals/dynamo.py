@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any
 
 from .._slot import patched
-from .imports import AfterImport
+from .imports import when_imported
 from .names import require
-
-_DYNAMO = "torch._dynamo.eval_frame"
 
 
 def force_eager(undo: contextlib.ExitStack) -> None:
@@ -27,10 +24,5 @@ def force_eager(undo: contextlib.ExitStack) -> None:
 
         undo.enter_context(patched(dynamo, _callback_from_stance=whatever_the_stance))
 
-    if _DYNAMO in sys.modules:
-        switch_off(sys.modules[_DYNAMO])
-    else:
-        # Importing dynamo takes seconds, so that is left to a rank that needs it.
-        hook = AfterImport(_DYNAMO, switch_off)
-        sys.meta_path.insert(0, hook)
-        undo.callback(sys.meta_path.remove, hook)
+    # Importing dynamo takes seconds, so that is left to a rank that needs it.
+    when_imported("torch._dynamo.eval_frame", switch_off, undo)

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.abc
 import importlib.machinery
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 
-class AfterImport(importlib.abc.MetaPathFinder):
+def when_imported(name: str, action: Callable[[ModuleType], None], undo: contextlib.ExitStack) -> None:
+    """Call ``action`` with a submodule now, or when it is imported, if that is before ``undo`` closes."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        hook = _AfterImport(name, action)
+        sys.meta_path.insert(0, hook)
+        undo.callback(sys.meta_path.remove, hook)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
     """Calls ``action`` with a submodule as soon as that has been executed."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:

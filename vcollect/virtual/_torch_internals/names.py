@@ -19,8 +19,7 @@ DTENSOR = "torch.distributed.tensor"
 C10D_TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 C10D_SCALARS = {"_group_count": 0, "_backend": None, "_default_pg_init_method": None}
 _C10D_OTHERS = ("_world", "_World", "_new_process_group_helper", "_is_barrier_after_init", "rendezvous")
-# The names of a getter and its setter in ``torch._C``. The priority order of attention kernels is left out:
-# torch sets it for the GPU once per process, in whichever rank first runs attention.
+# The names of a getter and its setter in ``torch._C``.
 SWITCHES = (
     *(
         (f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}")
@@ -47,7 +46,7 @@ _REQUIRED = (
     *(
         f"_C._{verb}_{name}"
         for verb in ("get", "set")
-        for name in ("cudnn_allow_tf32", "deterministic_algorithms")
+        for name in ("cudnn_allow_tf32", "deterministic_algorithms", "sdp_priority_order")
     ),
     *(f"_C._{verb}_fp32_precision_{verb}ter" for verb in ("get", "set")),
     *(f"autograd.profiler._{verb}_profiler" for verb in ("prepare", "enable", "disable")),
@@ -66,6 +65,8 @@ _REQUIRED = (
     "_library.utils.RegistrationHandle",
     "autograd._engine_run_backward",
     "cuda._is_in_bad_fork",
+    "nn.modules.module._global_forward_hooks",
+    "nn.modules.module._global_is_full_backward_hook",
     "ops._c10d_functional.wait_tensor",
     "utils._python_dispatch._disable_current_modes",
 )

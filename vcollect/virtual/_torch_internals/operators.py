@@ -139,6 +139,7 @@ class RankOperators:
         # The caller's definition is this rank's too, unless the rank imports its own copy of the same module.
         by_other_ranks = bool(place.registrations) and not _registered_by(identity, place)
         by_original_module = not place.registrations and _module_being_imported() is not None
+        holder: _Holder | None
         if defined is None or not (by_other_ranks or by_original_module):
             holder = _Holder(library.ns)
             result = original(holder, schema, *args, **kwargs)  # torch refuses a second definition

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def virtualized() -> Iterator[None]:
     profiler, operators = OneProfiler(), RankOperators()
     with contextlib.ExitStack() as undo:
         undo.callback(operators.close)
-        for owner, name, replacement in (
+        patches: list[tuple[Any, str, Callable[..., Any]]] = [
             (c10d, "rendezvous", creation.rendezvous),
             (sys.modules["torch.distributed.rendezvous"], "_rendezvous_helper", creation.direct_rendezvous),
             (c10d, "_resolve_process_group", resolve_group),
@@ -42,7 +42,8 @@ def virtualized() -> Iterator[None]:
             (torch.autograd.profiler, "_disable_profiler", profiler.release),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
             *operators.patches(),
-        ):
+        ]
+        for owner, name, replacement in patches:
             original = require(owner, name)
             undo.callback(setattr, owner, name, original)
             setattr(owner, name, on_ranks(replacement, original))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import _device, _python_dispatch
 
-from .._slot import Slot, attributes
+from .._slot import Slot, attributes, patched
 from .names import C10D_SCALARS, C10D_TABLES, DTENSOR, SWITCHES, c10d, lookup, private
 
 
@@ -24,6 +26,47 @@ def slots() -> Iterator[Slot]:
     yield Slot(_read_loss_handlers, _write_loss_handlers, lambda callers, rank: {}, comparable=True)
     yield Slot(_read_rng_tracker, _write_rng_tracker, lambda callers, rank: None, comparable=True)
     yield _flags()
+    yield _global_hooks()
+    yield attributes(torch.nn.modules.module, "_global_is_full_backward_hook")
+    # Modes are each thread's own, but as they are entered and left they save and restore these globals.
+    yield attributes(_device, "CURRENT_DEVICE")._replace(initial=lambda callers, rank: dict.fromkeys(callers))
+    in_modes = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+    yield attributes(_python_dispatch, *in_modes)._replace(
+        initial=lambda callers, rank: dict.fromkeys(callers, False)
+    )
+
+
+def attention_order() -> tuple[Callable[[], list[int]], Callable[[list[int]], None]]:
+    """The getter and the setter of the order in which torch tries attention kernels."""
+    return private._C._get_sdp_priority_order, private._C._set_sdp_priority_order
+
+
+def before_attention_order_is_set(action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    _, setter = attention_order()
+
+    def set_order(order: list[int]) -> None:
+        action()
+        setter(order)
+
+    return patched(private._C, _set_sdp_priority_order=set_order)
+
+
+def _global_hooks() -> Slot:
+    """The hooks on all modules and on all optimizers. Ranks start with the caller's."""
+    tables = [
+        value
+        for module in (torch.nn.modules.module, sys.modules["torch.optim.optimizer"])
+        for name, value in vars(module).items()
+        if name.startswith("_global_") and isinstance(value, dict)
+    ]
+
+    # In place, since the handle that removes a hook refers to its table.
+    def write(contents: list[dict[int, Any]]) -> None:
+        for table, content in zip(tables, contents or [{}] * len(tables), strict=True):
+            table.clear()
+            table.update(content)
+
+    return Slot(lambda: list(map(dict, tables)) if any(tables) else [], write, comparable=True)
 
 
 def _flags() -> Slot:

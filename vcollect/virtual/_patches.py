@@ -1,0 +1,166 @@
+"""Keeps a patch that a rank makes, as with ``mock.patch``, from being seen by other ranks or the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import pkgutil
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from typing import Any, NamedTuple
+from unittest import mock
+
+from . import _torch_internals
+from ._scheduler import owning_rank
+from ._slot import patched
+
+MISSING: Any = object()
+"""The value of an attribute or an entry that does not exist."""
+
+
+class Location(NamedTuple):
+    """Something that can be patched."""
+
+    key: Hashable
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    same: Callable[[Any, Any], bool] = operator.is_
+
+
+class RankPatches:
+    """The patches of every rank. Only those of the rank that has the turn are applied."""
+
+    def __init__(self, world_size: int) -> None:
+        # Each location with the value beneath the patch while that is applied, and otherwise with the patch.
+        self._applied: dict[Hashable, tuple[Location, Any]] = {}
+        self._put_away: list[list[tuple[Location, Any]]] = [[] for _ in range(world_size)]
+
+    def track(self, location: Location, beneath: Any) -> None:
+        """Make a change to ``location``, whose value was ``beneath``, the running rank's own."""
+        self._applied.setdefault(location.key, (location, beneath))
+
+    def put_away(self, rank: int) -> None:
+        """Undo the patches that are applied, and keep them for the next turn of ``rank``."""
+        while self._applied:
+            location, beneath = self._applied.popitem()[1]
+            if not location.same(value := location.read(), beneath):
+                self._put_away[rank].append((location, value))
+                location.write(beneath)
+
+    def apply(self, rank: int) -> None:
+        while self._put_away[rank]:
+            location, value = self._put_away[rank].pop()
+            self.track(location, location.read())
+            location.write(value)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Track the patches of ``unittest.mock``, and torch's order of attention kernels."""
+        of_attribute, of_dict = vars(mock)["_patch"], vars(mock)["_patch_dict"]
+        enter, patch_dict = of_attribute.__enter__, of_dict._patch_dict
+
+        def enter_on_rank(patcher: Any) -> Any:
+            if owning_rank() is None:
+                return enter(patcher)
+            self._track_patcher(patcher)
+            target, name = patcher.getter(), patcher.attribute
+            in_namespace, computed = attribute(target, name), _computed_attribute(target, name)
+            before = in_namespace.read(), computed.read()
+            new = enter(patcher)
+            if in_namespace.read() is MISSING:
+                self.track(computed, before[1])
+            else:
+                self.track(in_namespace, before[0])
+            return new
+
+        def patch_dict_on_rank(patcher: Any) -> None:
+            if owning_rank() is not None:
+                self._track_patcher(patcher)
+                self._track_entries(patcher)
+            patch_dict(patcher)
+
+        # The order cannot be a slot: torch also sets it itself, once, when any rank first runs attention.
+        read_order, write_order = _torch_internals.attention_order()
+        order = Location("attention order", read_order, write_order, operator.eq)
+
+        def track_order() -> None:
+            if owning_rank() is not None:
+                self.track(order, read_order())
+
+        with (
+            patched(of_attribute, __enter__=enter_on_rank),
+            patched(of_dict, _patch_dict=patch_dict_on_rank),
+            _torch_internals.before_attention_order_is_set(track_order),
+        ):
+            yield
+
+    def _track_patcher(self, patcher: Any) -> None:
+        # A patcher remembers what it has replaced, and one that decorates a function is entered by all ranks.
+        self.track(_attribute_table(patcher), dict(vars(patcher)))
+        started = attribute(vars(mock)["_patch"], "_active_patches")  # for ``patch.stopall``
+        if started.key not in self._applied:
+            self.track(started, started.read())
+            started.write(list(started.read()))
+
+    def _track_entries(self, patcher: Any) -> None:
+        table = patcher.in_dict
+        if isinstance(table, str):
+            table = pkgutil.resolve_name(table)
+        if table is not os.environ:  # which is each rank's own anyway
+            for key in [*patcher.values, *(table if patcher.clear else ())]:
+                entry = _entry(table, key)
+                self.track(entry, entry.read())
+
+
+def attribute(owner: object, name: str) -> Location:
+    """An attribute in the ``__dict__`` of a module, a class or an object."""
+
+    def read() -> Any:
+        return getattr(owner, "__dict__", {}).get(name, MISSING)
+
+    return Location((id(owner), name), read, _attribute_writer(owner, name, read))
+
+
+def _attribute_table(owner: object) -> Location:
+    """All attributes of an object at once."""
+
+    def write(attributes: dict[str, Any]) -> None:
+        vars(owner).clear()
+        vars(owner).update(attributes)
+
+    def same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+        return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
+
+    return Location(id(owner), lambda: dict(vars(owner)), write, same)
+
+
+def _computed_attribute(owner: object, name: str) -> Location:
+    """An attribute that lives elsewhere, such as behind a property or in ``__slots__``."""
+
+    def read() -> Any:
+        return getattr(owner, name, MISSING)
+
+    return Location((id(owner), name), read, _attribute_writer(owner, name, read))
+
+
+def _attribute_writer(owner: object, name: str, read: Callable[[], Any]) -> Callable[[Any], None]:
+    def write(value: Any) -> None:
+        if value is not MISSING:
+            setattr(owner, name, value)
+        elif read() is not MISSING:
+            delattr(owner, name)
+
+    return write
+
+
+def _entry(table: MutableMapping[Any, Any], key: Any) -> Location:
+    def read() -> Any:
+        return table[key] if key in table else MISSING  # noqa: SIM401 (``patch.dict`` asks for no ``get``)
+
+    def write(value: Any) -> None:
+        if value is not MISSING:
+            table[key] = value
+        elif key in table:
+            del table[key]
+
+    return Location((id(table), "entry", key), read, write)
