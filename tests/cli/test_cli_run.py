@@ -111,14 +111,14 @@ def test_accelerate_takes_every_rank_for_the_first():
     assert printed(finished) == ["0 0", "1 0"]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_program_that_starts_its_own_workers_does_so_on_every_rank():
+def test_a_program_that_starts_its_own_workers_is_refused():
     finished = job("""
         def work(index):
             open(f"{os.getpid()}.worker", "w").close()
         torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
-    assert (finished.code, len(list(Path().glob("*.worker")))) == (0, 4)
+    assert (finished.code, len(list(Path().glob("*.worker")))) == (1, 0)
+    assert "Call work(int(os.environ['RANK']), *args) in its place" in finished.err
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

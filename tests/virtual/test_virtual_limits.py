@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch.distributed.tensor.debug import CommDebugMode
 
+from vcollect import VirtualRankWarning
 from vcollect.virtual import run, trace
 
 
@@ -61,3 +63,17 @@ def test_comm_debug_mode_misses_the_plain_collectives_that_a_trace_counts():
         return mode.get_total_counts(), len(record)
 
     assert run(fn, 1) == [(1, 2)]
+
+
+def test_a_backend_of_the_programs_own_is_not_called_and_that_is_reported():
+    graphs = []
+
+    def fn(backend):
+        return torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(())).item()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", VirtualRankWarning)
+        assert [run(fn, 1, (name,)) for name in ("eager", "aot_eager")] == [[1], [1]]
+    with pytest.warns(VirtualRankWarning, match="own backend is never called") as caught:
+        assert run(fn, 2, (lambda graph, inputs: graphs.append(graph),)) == [1, 1]
+    assert (graphs, caught[0].filename) == ([], __file__)

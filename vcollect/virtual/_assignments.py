@@ -53,9 +53,11 @@ class Assignments:
         values = _watched_values()
         for place in values.keys() | self._values.keys():
             old, new = self._values.get(place, MISSING), values.get(place, MISSING)
+            if new is old:
+                continue
             # Torch patches itself as its parts are imported, and its submodules become attributes.
             by_torch = _package_of(new) == "torch" and place not in self._shared
-            if new is old or by_torch or isinstance(new, ModuleType):
+            if by_torch or isinstance(new, ModuleType):
                 continue
             if place in self._shared:
                 self._contested.add(place)
@@ -97,7 +99,8 @@ def _owner(place: tuple[str, str]) -> object:
 
 
 def _package_of(value: object) -> str:
-    return str(getattr(value, "__globals__", {}).get("__name__")).partition(".")[0]
+    module = value.__globals__ if type(value) is FunctionType else {}
+    return str(module.get("__name__")).partition(".")[0]
 
 
 def _made_by_each_rank(value: object) -> bool:
