@@ -118,7 +118,7 @@ def test_a_program_that_starts_its_own_workers_is_refused():
         torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
     assert (finished.code, len(list(Path().glob("*.worker")))) == (1, 0)
-    assert "Call work(int(os.environ['RANK']), *args) in its place" in finished.err
+    assert "Call work(int(os.environ['RANK']), *args) in its place" in finished.stderr
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

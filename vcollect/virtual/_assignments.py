@@ -50,11 +50,7 @@ class Assignments:
         """Deal with what ``rank`` has assigned in its turn, once the process has the next one's modules."""
         if self._glance() == self._seen:
             return
-        values = _watched_values()
-        for place in values.keys() | self._values.keys():
-            old, new = self._values.get(place, MISSING), values.get(place, MISSING)
-            if new is old:
-                continue
+        for place, old, new in _changes(self._values, _watched_values()):
             # Torch patches itself as its parts are imported, and its submodules become attributes.
             by_torch = _package_of(new) == "torch" and place not in self._shared
             if by_torch or isinstance(new, ModuleType):
@@ -87,11 +83,19 @@ class Assignments:
         return [self._functions_of_torch(vars(torch)), *map(tuple, self._tables)]
 
 
-def _watched_values() -> dict[tuple[str, str], Any]:
-    values = {("torch", name): vars(torch)[name] for name in _FUNCTIONS_OF_TORCH}
-    for path, owner in _NAMESPACES.items():
-        values.update(((path, name), value) for name, value in dict(vars(owner)).items())
-    return values
+def _watched_values() -> dict[str, dict[str, Any]]:
+    values = {path: vars(owner).copy() for path, owner in _NAMESPACES.items()}
+    return values | {"torch": {name: vars(torch)[name] for name in _FUNCTIONS_OF_TORCH}}
+
+
+def _changes(
+    before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]]
+) -> Iterator[tuple[tuple[str, str], Any, Any]]:
+    for path, values in before.items():
+        for name in values.keys() | after[path].keys():
+            old, new = values.get(name, MISSING), after[path].get(name, MISSING)
+            if new is not old:
+                yield (path, name), old, new
 
 
 def _owner(place: tuple[str, str]) -> object:

@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import functools
 import os
-import random
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ import torch
 from . import _torch_internals
 from ._assignments import Assignments
 from ._patches import RankPatches
+from ._random_state import random_slot
 from ._slot import Slot, attributes
 
 
@@ -79,7 +79,7 @@ def _python_slots(world_size: int) -> Iterator[Slot]:
         _write_environment,
         functools.partial(_rank_environment, world_size),
     )
-    yield Slot(random.getstate, random.setstate)
+    yield random_slot()
     # Context managers save and restore these, and those of different ranks overlap instead of nesting.
     yield attributes(sys, "stdout", "stderr", "excepthook")
     yield attributes(warnings, "showwarning", "_showwarnmsg_impl")
