@@ -14,8 +14,8 @@ from typing import Any
 import pytest
 
 from pytest_vcollect import _mark
-from pytest_vcollect._nursery import Nursery
-from pytest_vcollect._relay import RankWarning
+from pytest_vcollect._fork_server import ForkServer
+from pytest_vcollect._protocol import RankWarning, address
 
 Verdict = dict[str, Any]
 """The attributes of a test's report that say how it went."""
@@ -24,19 +24,14 @@ Verdict = dict[str, Any]
 _START, _GRACE, _EXIT = 300.0, 2.0, 30.0
 
 
-def address(item: pytest.Item | None) -> tuple[str, str] | None:
-    """Names a test in any process. Node ids do not: they depend on the command line, and on xdist."""
-    return (str(item.path), item.getmodpath()) if isinstance(item, pytest.Function) else None
-
-
 class Processes:
     """One pytest session for each rank. They collect ``files``, and run the tests that they are sent."""
 
-    def __init__(self, nursery: Nursery, world: _mark.World, config: pytest.Config, files: list[str]) -> None:
+    def __init__(self, server: ForkServer, world: _mark.World, config: pytest.Config, files: list[str]) -> None:
         self.alive = True
         self._config, self._started = config, False
         self._folder = Path(tempfile.mkdtemp(prefix="vcollect-ranks-"))
-        self._ranks = [_Rank(nursery, index, world.size, self._folder) for index in range(world.size)]
+        self._ranks = [_Rank(server, index, world.size, self._folder) for index in range(world.size)]
         arguments = [*config.invocation_params.args, "-s", "-p", f"no:{_mark.RUNNER}"]
         arguments += ["-n0"] if hasattr(config.option, "numprocesses") else []
         for rank in self._ranks:
@@ -111,15 +106,15 @@ class Processes:
 
 
 class _Rank:
-    def __init__(self, nursery: Nursery, index: int, size: int, folder: Path) -> None:
+    def __init__(self, server: ForkServer, index: int, size: int, folder: Path) -> None:
         self.index, self.reusable = index, False
         self.passed: Verdict = {}
-        self._nursery, self._name = nursery, f"rank {index} of {size}"
+        self._server, self._name = server, f"rank {index} of {size}"
         self._exit_code: int | None = None
         self._warnings: list[RankWarning] = []
         (log := folder / f"{index}.log").touch()
         self._log = log.open(errors="replace")
-        self._pid, self.connection = nursery.fork(index, size, log)
+        self._pid, self.connection = server.fork(index, size, log)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a rank that has died
@@ -175,7 +170,7 @@ class _Rank:
 
     def _end(self) -> int:
         if self._exit_code is None:
-            self._exit_code = self._nursery.end(self._pid)
+            self._exit_code = self._server.end(self._pid)
         return self._exit_code
 
 

@@ -24,8 +24,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_vcollect._processes import address
-from pytest_vcollect._relay import RankWarning
+from pytest_vcollect._protocol import RankWarning, address
 
 
 class Rank:
@@ -75,11 +74,12 @@ class Rank:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         # Only now, since pytest warns of an installed vcollect that was imported before it started.
-        from vcollect._cli.ranks import real_ranks
+        from vcollect._launch import LOOPBACK, joined
 
+        os.environ.update(LOOPBACK)
         # A file, because torch's TCP store listens on every interface.
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        with real_ranks(
+        with joined(
             self._device_type, store=dist.FileStore(str(self._store), size), rank=rank, world_size=size
         ):
             world = dist.group.WORLD
@@ -107,10 +107,18 @@ class Rank:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_pyfunc_call(self) -> Iterator[None]:
-        """Take back what a body may leave changed, as the end of a virtual run does."""
+        """Watch the body, and take back what it may leave changed, as the end of a virtual run does."""
+        from vcollect._watch import Watcher
+
         environment, dtype = dict(os.environ), torch.get_default_dtype()
+        watcher = Watcher()
         with torch.enable_grad():
             outcome: Any = yield
+        try:
+            # A failure or a skip here is the test's outcome. A deadlock of the others would hide it.
+            watcher.stop(outcome.exception, tell_others=outcome.exception is None)
+        except RuntimeError as fault:
+            outcome.force_exception(fault)
         torch.set_default_dtype(dtype)
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]

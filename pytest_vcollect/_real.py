@@ -7,10 +7,10 @@ from typing import Any
 import pytest
 
 from pytest_vcollect import _mark
-from pytest_vcollect._nursery import Nursery
+from pytest_vcollect._fork_server import ForkServer
 from pytest_vcollect._processes import Processes, Verdict
 
-# Real ranks cannot tell a deadlock from slow work, so there is always a limit, in seconds.
+# The watcher cannot see a wait on anything but a collective, so there is always a limit, in seconds.
 DEFAULT_TIMEOUT = 300
 
 
@@ -18,14 +18,14 @@ class Runner:
     """Keeps one set of processes, for as long as the tests need the same world and leave it in order."""
 
     def __init__(self) -> None:
-        self._nursery: Nursery | None = None
+        self._server: ForkServer | None = None
         self._processes: Processes | None = None
         self._next: pytest.Item | None = None
         self._verdict: Verdict | None = None
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if item.get_closest_marker("ranks"):
-            self._started_nursery(item.config)  # it imports torch while the collection goes on
+            self._started_server(item.config)  # it imports torch while the collection goes on
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
@@ -51,7 +51,7 @@ class Runner:
         if self._processes is None or not self._processes.alive:
             files = {str(item.path): None for item in pyfuncitem.session.items if _valid_world(item) == world}
             self._processes = Processes(
-                self._started_nursery(pyfuncitem.config), world, pyfuncitem.config, list(files)
+                self._started_server(pyfuncitem.config), world, pyfuncitem.config, list(files)
             )
         timeout = _mark.timeout_of(pyfuncitem) or DEFAULT_TIMEOUT
         self._verdict = self._processes.run(pyfuncitem, self._next, timeout)
@@ -68,12 +68,12 @@ class Runner:
 
     def pytest_sessionfinish(self) -> None:
         self._close_processes()
-        if self._nursery is not None:
-            self._nursery.close()
+        if self._server is not None:
+            self._server.close()
 
-    def _started_nursery(self, config: pytest.Config) -> Nursery:
-        self._nursery = self._nursery or Nursery(config.invocation_params.dir)
-        return self._nursery
+    def _started_server(self, config: pytest.Config) -> ForkServer:
+        self._server = self._server or ForkServer(config.invocation_params.dir)
+        return self._server
 
     def _close_processes(self) -> None:
         if self._processes is not None:

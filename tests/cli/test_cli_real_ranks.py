@@ -8,6 +8,7 @@ import pytest
 import torch
 from real_ranks import forked_torchrun, free_port, torchrun, without_torchrun
 
+from vcollect import _launch
 from vcollect._cli import ranks
 from vcollect._cli.errors import UsageError
 
@@ -108,7 +109,7 @@ def claim_gpu(monkeypatch):
             patch.setattr(os, "environ", {name: str(value) for name, value in launch.items()})
             patch.setattr(torch.cuda, "device_count", lambda: gpus)
             patch.setattr(torch.cuda, "set_device", lambda device: None)
-            return ranks._claim_gpu().index, {name: os.environ[name] for name in os.environ.keys() - launch}
+            return _launch.claim_gpu().index, {name: os.environ[name] for name in os.environ.keys() - launch}
 
     return claim
 
@@ -117,8 +118,10 @@ def test_with_enough_gpus_nccl_is_left_alone(claim_gpu):
     assert claim_gpu(gpus=4, local_ranks=4, world_size=8) == (3, {})
 
 
-def test_ranks_share_gpus_over_loopback_on_one_node_only(claim_gpu):
+def test_ranks_share_gpus_over_loopback_on_one_node_only(claim_gpu, monkeypatch):
     settings = {"NCCL_HOSTID": "vcollect-rank-3", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     assert claim_gpu(gpus=2, local_ranks=4, world_size=4) == (1, settings)
-    with pytest.raises(UsageError, match="--nproc-per-node 2"):
-        claim_gpu(gpus=2, local_ranks=4, world_size=8)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(os, "environ", {**os.environ, "LOCAL_WORLD_SIZE": "4", "WORLD_SIZE": "8"})
+    with pytest.raises(UsageError, match="--nproc-per-node 2"), ranks.real_ranks("cuda"):
+        pass

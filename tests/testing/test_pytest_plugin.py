@@ -165,10 +165,10 @@ def test_keeps_the_group_alive():
 
 RECORD_EXIT_CODES_AND_TIMEOUTS = """
 import pathlib
-from pytest_vcollect._nursery import Nursery
+from pytest_vcollect._fork_server import ForkServer
 from pytest_vcollect._processes import Processes
 
-def end(self, pid, end=Nursery.end):
+def end(self, pid, end=ForkServer.end):
     code = end(self, pid)
     pathlib.Path(f"{pid}.exit").write_text(str(code))
     return code
@@ -177,7 +177,7 @@ def run(self, item, following, timeout, run=Processes.run):
     pathlib.Path(f"{item.originalname}.timeout").write_text(str(timeout))
     return run(self, item, following, timeout)
 
-Nursery.end, Processes.run = end, run
+ForkServer.end, Processes.run = end, run
 """
 
 VIRTUAL_ONLY = """

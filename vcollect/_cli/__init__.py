@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import vcollect
 from vcollect._backend.build import BuildError
-from vcollect._cli import bench, build, doctor, run, verify
+from vcollect._cli import bench, build, doctor, run, verify, watch
 from vcollect._cli.errors import Failure, UsageError, report
 
-SUBCOMMANDS = (run, verify, bench, doctor, build)
+SUBCOMMANDS = (run, watch, verify, bench, doctor, build)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv` (by default the process's own) and return its exit code."""
     parser = _Parser(
         prog="vcollect",
-        description="Run programs on virtual ranks. Check, time and build vcollect's reductions over tensors "
-        "that are split across ranks.",
+        description="Run programs on virtual ranks, or watch real ones. Check, time and build vcollect's "
+        "reductions over tensors that are split across ranks.",
         epilog="Run 'vcollect COMMAND --help' for a command's options.",
     )
     parser.add_argument("--version", action="version", version=f"vcollect {vcollect.__version__}")

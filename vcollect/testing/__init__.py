@@ -1,5 +1,6 @@
-"""Checks of sharded code against one device, on virtual ranks."""
+"""Checks of sharded code against one device, on virtual ranks, and of the collectives of real ranks."""
 
+from vcollect._watch import watch
 from vcollect.testing._matches import assert_matches_single_device
 
-__all__ = ["assert_matches_single_device"]
+__all__ = ["assert_matches_single_device", "watch"]

@@ -1,30 +1,16 @@
-"""One rank's call of a collective, a send or a receive, and the group that it is made on."""
+"""One rank's call of a collective, a send or a receive."""
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
 from . import _faults, _torch_internals
+from ._agreement import Channel
 from ._collectives import Share, Tensors
 from ._parcel import Parcel
 from ._scheduler import Rank
-
-
-@dataclass(eq=False)
-class Channel:
-    """A process group as all its members see it. ``members`` are global ranks, in the group's order."""
-
-    name: str
-    members: tuple[int, ...]
-
-    @functools.cached_property
-    def label(self) -> str:
-        return f"group {self.name} ({_faults.format_ranks(self.members)})"
 
 
 class Call:
@@ -44,7 +30,7 @@ class Call:
         self._results: Parcel | None = None
 
     def __str__(self) -> str:
-        return f"{self.share} on {self.channel.label} at {self.site}"
+        return self.share.description.on(self.channel, self.site)
 
     def complete(self, results: Parcel | None) -> None:
         """Hand over the values of the outputs, and wake the rank if it waits for them."""
@@ -62,12 +48,3 @@ class Call:
 
 
 _NOTHING = Parcel(())
-
-
-def disagreement(calls: Sequence[Call]) -> str | None:
-    """The terms on which the calls differ, in words."""
-    terms, *others = (call.share.terms for call in calls)
-    if all(other == terms for other in others):
-        return None
-    labels = [label for label, term in terms.items() if any(other[label] != term for other in others)]
-    return f"the ranks disagree on {' and '.join(labels)}"

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._faults import abridge, unsupported
+from ._agreement import Description
+from ._faults import unsupported
 
 Tensors = Sequence[Tensor]
 
@@ -40,32 +41,21 @@ class Reduction(NamedTuple):
 
 @dataclass(slots=True)
 class Share:
-    """One rank's part in a collective."""
+    """One rank's part in a collective. `Description` explains ``terms`` and ``details``."""
 
     name: str
-    # What all ranks must agree on besides the name, under the labels that reports use.
     terms: dict[str, object]
     inputs: Tensors
     outputs: Tensors
     # From every rank's inputs to the values of every rank's outputs, which may come in any shape.
     combine: Callable[[Sequence[Tensors]], Sequence[Tensors]]
-    # Shown in reports, and free to differ between ranks.
     details: dict[str, object] = field(default_factory=dict)
     # What a trace describes, where that is not the inputs or else the outputs.
     subject: Tensors = ()
 
-    def __str__(self) -> str:
-        fields = ", ".join(f"{label}={_show(value)}" for label, value in (self.terms | self.details).items())
-        return f"{self.name}({fields})"
-
-
-def _show(term: object) -> str:
-    """Terms become text only for a report: formatting them costs more than a small collective."""
-    if isinstance(term, (torch.Size, list)):
-        return f"[{', '.join(abridge([str(number) for number in term]))}]"
-    if isinstance(term, tuple):  # one value per tensor
-        return " ".join(abridge([_show(each) for each in term]))
-    return str(term).removeprefix("torch.")
+    @property
+    def description(self) -> Description:
+        return Description(self.name, self.terms, self.details)
 
 
 def send(tensor: Tensor, destination: int, tag: int) -> Share:

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from . import _hazards, _torch_internals, _trace
-from ._call import Call, Channel
+from ._agreement import Channel
+from ._call import Call
 from ._collectives import Share
 from ._matching import Forgotten, Matcher
 from ._messages import Route

@@ -1,4 +1,4 @@
-"""The errors of a virtual run, and the wording of their reports."""
+"""The errors of virtual and of watched ranks, and the wording of their reports."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ import typing_extensions
 
 _VIRTUAL = f"{Path(__file__).parent}{os.sep}"
 _VCOLLECT = f"{Path(__file__).parents[1]}{os.sep}"
+_WATCHER = f"{_VCOLLECT}_watch{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 # Torch wraps its functions in context managers, and some of them in ``deprecated``.
-_WRAPPERS = (_VIRTUAL, contextlib.__file__, inspect.getfile(typing_extensions.deprecated.__call__))
+_WRAPPERS = (_VIRTUAL, _WATCHER, contextlib.__file__, inspect.getfile(typing_extensions.deprecated.__call__))
 _PLUMBING = (*_WRAPPERS, _TORCH)
 _C10D = (
     *_WRAPPERS,
@@ -31,6 +32,8 @@ _C10D = (
 _is_plumbing = functools.lru_cache(1024)(lambda file: file.startswith(_PLUMBING))
 _is_c10d = functools.lru_cache(1024)(lambda file: file.startswith(_C10D))
 _RANK_ENTRY = _VIRTUAL + "_run.py"
+
+UNKNOWN_SITE = "an unknown line"
 
 # Lists and reports up to this length are shown in full.
 _SHORT = 8
@@ -43,7 +46,7 @@ class CollectiveMismatch(RuntimeError):
 
 
 class Deadlock(RuntimeError):
-    """Every rank that has not returned waits for something that can never complete."""
+    """Ranks wait for each other, or for a rank that has returned, so their calls can never complete."""
 
     __module__ = "vcollect.virtual"
 
@@ -57,7 +60,7 @@ def call_site(frame: FrameType | None) -> str:
                 return f"{file}:{frame.f_lineno}"
             fallback = fallback or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
-    return fallback or "an unknown line"
+    return fallback or UNKNOWN_SITE
 
 
 def called_by_torch(frame: FrameType | None) -> bool:

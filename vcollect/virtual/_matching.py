@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import _faults, _hazards, _torch_internals
-from ._call import Call, Channel, disagreement
+from ._agreement import Channel, collective_mismatch, conflict, deadlock, never_waited
+from ._call import Call
 from ._messages import Mailboxes, Route
 from ._parcel import Parcel
 from ._scheduler import Rank
@@ -24,8 +25,7 @@ class Forgotten:
     calls: Sequence[Call]
 
     def __str__(self) -> str:
-        more = f", and {len(self.calls) - 1} more" if len(self.calls) > 1 else ""
-        return f"returned without waiting for {self.calls[0]}{more}"
+        return never_waited(self.calls[0], len(self.calls))
 
 
 class Matcher:
@@ -74,8 +74,9 @@ class Matcher:
             return
         del self._meetings[channel, number]
         calls = [meeting[member] for member in channel.members]
-        if fault := _conflict(calls) or _complete(calls):
-            rank.fail_run(_mismatch(fault, channel, number, _describe(meeting)))
+        if fault := _conflict(channel, meeting):
+            rank.fail_run(collective_mismatch(fault, channel, number, _describe(meeting)))
+        _complete(calls)
         _hazards.check_layouts(calls)
 
     def polls_in_vain(self, rank: Rank) -> bool:
@@ -88,13 +89,13 @@ class Matcher:
         forgotten = {rank.index: rank.awaited for rank in ranks if isinstance(rank.awaited, Forgotten)}
         states = {rank.index: rank.status() for rank in ranks} | {r: str(f) for r, f in forgotten.items()}
         for (channel, number), meeting in self._meetings.items():
-            if fault := _conflict(list(meeting.values())):
+            if fault := _conflict(channel, meeting):
                 members = {member: states[member] for member in channel.members}
-                return _mismatch(fault, channel, number, members | _describe(meeting))
+                return collective_mismatch(fault, channel, number, members | _describe(meeting))
         nobody_waits = all(rank.awaited is None or rank.index in forgotten for rank in ranks)
         if forgotten and nobody_waits and all(c.matched for f in forgotten.values() for c in f.calls):
             return RuntimeError(_faults.report("async work was never waited for", states))
-        return _faults.Deadlock(_faults.report("no rank can continue", states))
+        return deadlock(states)
 
     def clear(self) -> None:
         """Let go of the tensors of calls that were never matched."""
@@ -102,34 +103,17 @@ class Matcher:
         self._mailboxes.clear()
 
 
-def _conflict(calls: Sequence[Call]) -> str | None:
-    if len({call.share.name for call in calls}) > 1:
-        return "the ranks call different collectives"
-    return disagreement(calls)
+def _conflict(channel: Channel, meeting: dict[int, Call]) -> str | None:
+    return conflict(channel, {index: call.share.description for index, call in meeting.items()})
 
 
-def _complete(calls: Sequence[Call]) -> str | None:
-    """Hand every call its results and wake its rank, or say which result does not fit."""
+def _complete(calls: Sequence[Call]) -> None:
+    """Hand every call its results and wake its rank."""
     with _torch_internals.Unobserved():
         results = calls[0].share.combine([call.sent.open() for call in calls])
-    # Agreed terms fix all sizes except in all-to-all, where a rank's n-th output comes from member n.
-    if calls[0].share.name.startswith("all_to_all"):
-        for call, values in zip(calls, results, strict=True):
-            for source, output, value in zip(calls, call.share.outputs, values, strict=True):
-                if output.numel() != value.numel():
-                    return (
-                        f"rank {source.rank.index} sends {value.numel()} elements "
-                        f"to rank {call.rank.index}, which expects {output.numel()}"
-                    )
     for call, values in zip(calls, results, strict=True):
         call.complete(Parcel(values))
-    return None
 
 
 def _describe(meeting: dict[int, Call]) -> dict[int, str]:
-    return {index: f"{call.share} at {call.site}" for index, call in meeting.items()}
-
-
-def _mismatch(fault: str, channel: Channel, number: int, states: dict[int, str]) -> Exception:
-    headline = f"in collective {number} of {channel.label}, {fault}"
-    return _faults.CollectiveMismatch(_faults.report(headline, states))
+    return {index: call.share.description.at(call.site) for index, call in meeting.items()}

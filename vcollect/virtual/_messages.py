@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from . import _faults
-from ._call import Call, Channel, disagreement
+from ._agreement import Channel, disagreement, message_mismatch
+from ._call import Call
 
 
 class Route(NamedTuple):
@@ -42,10 +42,9 @@ class Mailboxes:
         if not box:
             del self._boxes[key]
         send, receive = (call, other) if call.share.name == "send" else (other, call)
-        if fault := disagreement([send, receive]):
-            lines = [f"  rank {c.rank.index}: {c.share} at {c.site}" for c in (send, receive)]
-            headline = f"in a message on {call.channel.label}, {fault}:"
-            call.rank.fail_run(_faults.CollectiveMismatch("\n".join([headline, *lines])))
+        if fault := disagreement([send.share.description, receive.share.description]):
+            ends = [(end.rank.index, end.share.description.at(end.site)) for end in (send, receive)]
+            call.rank.fail_run(message_mismatch(fault, call.channel, ends))
         receive.source = route.source if send is call else source
         send.complete(None)
         receive.complete(send.sent)

@@ -1,17 +1,14 @@
-"""`vcollect run`: run a program written for torchrun on virtual ranks."""
+"""`vcollect run`: run a program written for torchrun on virtual ranks, or on watched real ones."""
 
 import argparse
 import contextlib
 import math
-import runpy
 import sys
-import traceback
-from pathlib import Path
 from typing import Any
 
 import vcollect as vc
-from vcollect._cli.errors import UsageError
 from vcollect._cli.options import number
+from vcollect._cli.program import print_failure, program_of
 from vcollect._cli.run.torchrun_options import WITHOUT_EFFECT, add_torchrun_options
 from vcollect.virtual._script import run_script
 
@@ -33,6 +30,7 @@ def add_parser(subparsers: Any) -> None:
         allow_abbrev=False,  # or the program's own options could be refused as ambiguous
     )
     parser.set_defaults(run=run)
+    parser.add_argument("--real", action="store_true", help="start real processes instead, and watch them")
     parser.add_argument("--prefix", action="store_true", help="start each line of output with '[rankN]: '")
     parser.add_argument("--trace", action="store_true", help="end with a table of the collectives, on stderr")
     parser.add_argument(
@@ -46,12 +44,12 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
-    if not argv:
-        raise UsageError("name a script, or a module after -m")
     is_module = args.module and not args.run_path
-    if not is_module and not Path(argv[0]).exists():
-        raise UsageError(f"{argv[0]}: no such file")
+    argv = program_of(args, is_module=is_module)
+    if args.real:
+        from vcollect._cli.run.real import run_real  # too slow to import for every command
+
+        return run_real(args, argv, is_module=is_module)
     from vcollect._cli.run.workers import prepared_workers  # too slow to import for every command
 
     code = 0
@@ -83,10 +81,5 @@ def run(args: argparse.Namespace) -> int:
 def _print_failure(error: BaseException) -> None:
     if isinstance(error, SystemExit):
         print(f"vcollect run: {error}", file=sys.stderr)
-        return
-    # The traceback starts in the program. A fault of the whole run, such as a deadlock, is left with none.
-    frames = error.__traceback__
-    launchers = (f"{vc.__name__}.", runpy.__name__)
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(launchers):
-        frames = frames.tb_next
-    traceback.print_exception(type(error), error, frames)
+    else:
+        print_failure(error)

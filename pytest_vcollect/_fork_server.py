@@ -13,10 +13,8 @@ from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
-_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
-
-class Nursery:
+class ForkServer:
     def __init__(self, cwd: Path) -> None:
         self._connection, theirs = Pipe()
         with theirs:
@@ -52,7 +50,7 @@ class Nursery:
 
 def _environment() -> dict[str, str]:
     # One thread each, as under torchrun.
-    return {"OMP_NUM_THREADS": "1", **os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def serve(descriptor: int) -> None:

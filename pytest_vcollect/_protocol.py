@@ -1,4 +1,4 @@
-"""Carries a warning from a real rank to the summary of the main pytest session."""
+"""What the main pytest session and its real ranks send each other, besides pytest's reports."""
 
 import sys
 import warnings
@@ -7,8 +7,13 @@ from typing import NamedTuple
 import pytest
 
 
+def address(item: pytest.Item | None) -> tuple[str, str] | None:
+    """Names a test in any process. Node ids do not: they depend on the command line, and on xdist."""
+    return (str(item.path), item.getmodpath()) if isinstance(item, pytest.Function) else None
+
+
 class RankWarning(NamedTuple):
-    """Plain strings, since the main session may not have imported the category's module."""
+    """A warning for the summary. Plain strings, since the main session may not have imported the category's module."""
 
     text: str
     categories: tuple[tuple[str, str], ...]  # the module and name of the category, and then of its bases
