@@ -27,7 +27,9 @@ _START, _GRACE, _EXIT = 300.0, 2.0, 30.0
 class Processes:
     """One pytest session for each rank. They collect ``files``, and run the tests that they are sent."""
 
-    def __init__(self, server: ForkServer, world: _mark.World, config: pytest.Config, files: list[str]) -> None:
+    def __init__(
+        self, server: ForkServer, world: _mark.World, config: pytest.Config, files: list[str]
+    ) -> None:
         self.alive = True
         self._config, self._started = config, False
         self._folder = Path(tempfile.mkdtemp(prefix="vcollect-ranks-"))

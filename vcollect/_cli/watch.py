@@ -64,7 +64,9 @@ def run(args: argparse.Namespace) -> int:
 def _run_program(argv: list[str], is_module: bool) -> None:
     sys.argv = argv
     folder = str(Path.cwd() if is_module else Path(argv[0]).resolve().parent)
-    if sys.path[:1] == [str(Path.cwd())]:  # `python -m vcollect` has put it there, and `python SCRIPT` would not
+    if sys.path[:1] == [
+        str(Path.cwd())
+    ]:  # `python -m vcollect` has put it there, and `python SCRIPT` would not
         del sys.path[0]
     sys.path.insert(0, folder)
     if is_module:

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from vcollect.virtual._agreement import Channel
 
+from ._status import Blocks
+
 # A tag for a receive that no rank answers.
 _UNUSED_TAG = 2**31 - 16
 
@@ -26,7 +28,6 @@ class Transport:
         backend: Any = group._get_backend(device)
         self.channel = Channel(group.group_name, tuple(dist.get_process_group_ranks(group)))
         self.rank = group.rank()
-        # A wait for NCCL holds up a stream, and the host runs on.
         self.on_gpu = device.type == "cuda" and backend.name() != "gloo"
         # Groups with no member in common can have the same name.
         self.key = f"{group.group_name}/{self.channel.members[0]}/{'gpu' if self.on_gpu else 'host'}"
@@ -34,8 +35,12 @@ class Transport:
         self.timeout: float = getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
         self._group, self._device = weakref.ref(group), device
 
-    def on_default_stream(self) -> bool:
-        return torch.cuda.current_stream(self._device) == torch.cuda.default_stream(self._device)
+    def blocked_by_a_wait(self) -> Blocks:
+        """What would be blocked if the calling thread waited for a call now."""
+        if not self.on_gpu:
+            return "host"
+        on_default = torch.cuda.current_stream(self._device) == torch.cuda.default_stream(self._device)
+        return "default stream" if on_default else "side stream"
 
     def abort(self) -> None:
         """Fail the calls in flight, for which the rank would otherwise wait as it exits."""

@@ -19,15 +19,17 @@ from ._status import UNKNOWN, Status, parse_description, parse_status
 Fault = tuple[type[RuntimeError], str]
 """An error's class and its report. A stored exception would keep its frames, and their groups, alive."""
 
-_ERRORS = {error.__name__: error for error in (CollectiveMismatch, Deadlock)}
+FAULTS = (CollectiveMismatch, Deadlock)
 
 
 class Board:
     def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
-        # A connection of its own, since the job's is locked while any thread waits for a key.
-        root = dist.PrefixStore(f"vcollect-watch/{_attempt()}", store.clone())  # type: ignore[attr-defined]
-        # A store can outlive a watch and a default group, so each rank counts the watches that it has begun.
+        if isinstance(_innermost(store), dist.TCPStore):
+            # A connection of its own, since the job's is locked while any thread waits for a key.
+            store = store.clone()  # type: ignore[attr-defined]
+        root = dist.PrefixStore(f"vcollect-watch/{_attempt()}", store)
+        # A store can outlive a watch, so each rank counts the watches that it has begun.
         self._store = dist.PrefixStore(str(root.add(f"watches/{rank}", 1)), root)
         self._status_keys = [f"status/{each}" for each in range(world_size)]
 
@@ -96,7 +98,7 @@ class Board:
 
 def _parse_fault(text: bytes) -> Fault:
     name, _, report = text.decode().partition(":")
-    return _ERRORS[name], report
+    return next(error for error in FAULTS if error.__name__ == name), report
 
 
 def _attempt() -> str:
@@ -107,6 +109,11 @@ def _attempt() -> str:
 
 def is_served_by_a_rank(store: dist.Store) -> bool:
     """Whether the store may end with rank 0, as it does unless it is a file or torchrun's."""
+    by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return isinstance(_innermost(store), dist.TCPStore) and not by_torchrun
+
+
+def _innermost(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return store

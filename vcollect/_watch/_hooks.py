@@ -1,7 +1,7 @@
 """Puts the watcher into torch, and takes it out again.
 
-A kernel at the dispatcher's BackendSelect key sees every call of a ``c10d::`` operator just before its backend
-does. Waits, and the start and end of the default group, are no operators, so their functions are wrapped.
+A kernel at the dispatcher's BackendSelect key sees every call of a ``c10d::`` operator just before its
+backend does. Waits, and the start and end of the default group, are wrapped as Python functions.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def install(listener: Listener) -> contextlib.ExitStack:
             (c10d, "destroy_process_group", _destroy_process_group),
             (dist, "destroy_process_group", _destroy_process_group),
         ]:
-            # Through ``vars``, since reading a native method from its class gives a function that does not bind.
+            # Through ``vars``, since a native method that is read from its class no longer binds.
             undo.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, _wrap(getattr(owner, name), wrapper, listener))
         return undo.pop_all()
@@ -89,7 +89,9 @@ def _wait_kernel(listener: Listener) -> Callable[..., Any]:
     return kernel
 
 
-def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
+def _wrap(
+    original: Callable[..., Any], wrapper: Callable[..., Any], listener: Listener
+) -> Callable[..., Any]:
     @_never_compiled
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -110,8 +112,10 @@ def _end_coalescing(listener: Listener, original: Callable[[], Any], *_: Any, **
     return work
 
 
-def _update_default_pg(listener: Listener, original: Callable[[], None], pg: dist.ProcessGroup | None) -> None:
-    """Every way to make or end the default group comes through here, under whatever name it was imported."""
+def _update_default_pg(
+    listener: Listener, original: Callable[[], None], pg: dist.ProcessGroup | None
+) -> None:
+    """Every way to make or end the default group comes through here."""
     original()
     listener.default_group_changes(pg)
 

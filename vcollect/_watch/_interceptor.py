@@ -1,4 +1,4 @@
-"""Stands between torch and its backends: shows each call to the session, and knows which calls a wait is for."""
+"""Shows each call to the session before its backend gets it, and knows which calls a wait is for."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Interceptor:
         self._thread = _ThisThread()
 
     def call(self, operator: str, launch: Callable[..., Any], args: Any, kwargs: Any, caller: Any) -> Any:
-        """Make a call of a ``c10d::`` operator. ``launch`` takes another operator and its arguments, or none."""
+        """Call a ``c10d::`` operator. ``launch()`` hands it on, and ``launch(name, *args)`` another one."""
         arguments = _operators.name_arguments(operator, args, kwargs)
         group = dist.ProcessGroup.unbox(arguments.process_group)
         with torch._C.DisableTorchFunction():
@@ -57,7 +57,7 @@ class Interceptor:
         if not call:
             return launch()
         if not call.description.terms and not call.description.name.endswith("barrier"):
-            # If the backend refuses these arguments, the call must not count. If not, only its name is compared.
+            # The call must not count if the backend refuses its arguments. Only its name is compared.
             result = launch()
             self.session.start(call, "nothing")
             return result
@@ -149,13 +149,11 @@ def _blocks(call: Call, arguments: Arguments, group: dist.ProcessGroup, caller: 
         functions = {frame.f_code.co_name for frame in _inside_c10d(caller)}
         blocking = not functions.isdisjoint(("send", "recv"))
     else:
-        # A monitored barrier has no ``async_op``. It is left to report the missing ranks by its own timeout.
+        # A monitored barrier has no ``async_op``. It reports the missing ranks itself, after its timeout.
         blocking = not getattr(arguments, "async_op", True) or _module(caller) in _DDP_SETUP
     if not blocking:
         return "nothing"
-    if not call.transport.on_gpu or call.description.name == "barrier":
-        return "host"
-    return "stream" if call.transport.on_default_stream() else "nothing"
+    return "host" if call.description.name == "barrier" else call.transport.blocked_by_a_wait()
 
 
 def _is_ddp_bucket(caller: FrameType | None) -> bool:

@@ -1,10 +1,10 @@
-"""A watched rank's open calls: it numbers them, compares them with those of the others, and sees them matched."""
+"""Numbers a rank's calls, compares them with those of the other ranks, and sees them matched."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 
 from vcollect.virtual._agreement import Description, conflict, disagreement
@@ -24,6 +24,7 @@ class Call:
     # For a message, the sender and the receiver within the group, and the tag. The sender may be left open.
     route: tuple[int | None, int, int] | None = None
     number: int = 0
+    # The rank has been counted in, the backend has been given the call, and all its ranks have made it.
     arrived: bool = False
     launched: bool = False
     matched: bool = False
@@ -80,11 +81,9 @@ class Ledger:
         self._lock = threading.RLock()
         self._made: Counter[str] = Counter()
         self._open: dict[Call, None] = {}
-        # What the default stream will wait for, in order. The host may be far ahead of the first of these.
-        self._stream: deque[Call] = deque()
         self._unwatched_mailboxes: set[str] = set()
 
-    def post(self, call: Call, *, in_stream_order: bool) -> dict[int, Description] | None:
+    def post(self, call: Call) -> dict[int, Description] | None:
         """Open a call. If it disagrees with earlier ones it never arrives, and those are returned."""
         with self._lock:
             if call.mailbox in self._unwatched_mailboxes:
@@ -97,39 +96,24 @@ class Ledger:
             earlier = self._board.describe(call.key, call.description)
             if earlier and call.conflict(earlier | {self._rank: call.description}):
                 return earlier
-            if in_stream_order:
-                self.block_stream(call)
-            else:
-                self._arrive(call)
+            call.arrived = True
+            if self._board.arrive(call.key, len(call.peers)):
+                self._close(call)
             return None
-
-    def block_stream(self, call: Call) -> None:
-        """Note that the default stream waits for ``call``. The rank arrives there only when its GPU can."""
-        with self._lock:
-            if not call.matched and call not in self._stream:
-                self._stream.append(call)
-                self._advance_stream()
 
     def poll(self, call: Call) -> bool:
         """Whether ``call`` is matched."""
         with self._lock:
-            if call.transport.on_gpu:
-                self._advance_stream()
-            if call.arrived and not call.matched and not (self._stream and call is self._stream[0]):
+            if call.arrived and not call.matched:
                 self._look_up(call)
             return call.matched
 
     def sweep(self) -> None:
         """Close the matched calls that nobody waits for. Those of one sequence are matched in order."""
-        with self._lock:
-            self._advance_stream()
-        behind = set()
+        unmatched = set()
         for call in self.open_calls():
-            with self._lock:
-                if call.arrived and not call.matched and call.sequence not in behind:
-                    self._look_up(call)
-            if not call.matched:
-                behind.add(call.sequence)
+            if call.sequence not in unmatched and not self.poll(call):
+                unmatched.add(call.sequence)
 
     def choose_source(self, call: Call) -> bool:
         """Give a receive from any source the sender of a message that is waiting, if there is one."""
@@ -153,40 +137,13 @@ class Ledger:
             self._unwatched_mailboxes.add(mailbox)
             self._board.give_up_on(mailbox)
 
-    def release_stream(self) -> None:
-        """Arrive at all calls that are behind another, as the watch ends."""
-        with self._lock:
-            while self._stream:
-                if not (call := self._stream.popleft()).arrived:
-                    self._arrive(call)
-
     def open_calls(self) -> list[Call]:
         with self._lock:
             return list(self._open)
 
     def in_flight(self) -> list[Call]:
-        """The open calls that a backend has been given, and must finish. Gloo can drop a message instead."""
+        """The open calls that a backend has been given and must finish. Gloo can drop a message."""
         return [c for c in self.open_calls() if c.launched and (c.transport.on_gpu or c.route is None)]
-
-    def stream_head(self) -> Call | None:
-        with self._lock:
-            return self._stream[0] if self._stream else None
-
-    def _advance_stream(self) -> None:
-        while self._stream:
-            head = self._stream[0]
-            if not head.arrived:
-                self._arrive(head)
-            elif not head.matched:
-                self._look_up(head)
-            if not head.matched:
-                return
-            self._stream.popleft()
-
-    def _arrive(self, call: Call) -> None:
-        call.arrived = True
-        if self._board.arrive(call.key, 2 if call.route else len(call.transport.channel.members)):
-            self._close(call)
 
     def _look_up(self, call: Call) -> None:
         if self._board.is_matched(call.key):

@@ -1,9 +1,8 @@
-"""The watch of one rank over one default group: when a call waits for the other ranks, and how the watch ends."""
+"""One rank's watch over one default group: when a call waits for the other ranks, and how the watch ends."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +17,8 @@ from ._ledger import Call, Ledger
 from ._monitor import Monitor
 from ._status import Blocks
 
-# Seconds that a rank waits where the unwatched program would not: for a call on the GPU, and as it leaves.
-# It is longer than the monitor takes to find a deadlock.
-PATIENCE = 5.0
+# Seconds that a rank waits for the others as it leaves. It is longer than it takes to find a deadlock.
+_EXIT_WAIT = 5.0
 # Seconds that the report of a mismatch waits for the ranks that have not made the call yet.
 _STRAGGLERS = 2.0
 # The shortest and the longest pause between two looks at the store, in seconds.
@@ -36,43 +34,36 @@ class Session:
         self._board = Board(store, rank, world_size)
         self.ledger = Ledger(self._board, rank)
         self.monitor = Monitor(self._board, self.ledger, rank, world_size, owner)
-        # Lines at which the host has had to run ahead of the other ranks. It is not held there again.
-        self._runs_ahead: set[str] = set()
 
     def start(self, call: Call, blocks: Blocks) -> None:
-        """Publish a call before its backend sees it. Unless it ``blocks`` nothing, wait for its other ranks."""
+        """Publish a call before its backend sees it. If it ``blocks`` anything, wait for its other ranks."""
         self.monitor.raise_fault()
         self.monitor.callers.add(threading.get_ident())
         with self.monitor.using_store():
             if call.from_any_source and not self._find_sender(call, blocks):
                 call.matched = True
                 return
-            in_stream_order = call.transport.on_gpu and blocks != "nothing"
-            if earlier := self.ledger.post(call, in_stream_order=in_stream_order):
+            if earlier := self.ledger.post(call):
                 self._report_mismatch(call, earlier)
             if blocks != "nothing":
                 self._hold(call, blocks)
         call.launched = True
 
     def await_match(self, calls: Sequence[Call]) -> None:
-        """Wait for the other ranks of async calls here, where a fault can be raised, and not in the backend."""
+        """Wait for the other ranks of async calls here, where a fault can be raised, not in the backend."""
         self.monitor.raise_fault()
         with self.monitor.using_store():
             for call in calls:
-                if call.matched:
-                    continue
-                if not call.transport.on_gpu:
-                    self._hold(call, "host")
-                elif call.transport.on_default_stream():
-                    self.ledger.block_stream(call)
-                    self._hold(call, "stream")
+                if not call.matched:
+                    self._hold(call, call.transport.blocked_by_a_wait())
 
     @contextlib.contextmanager
     def in_backend(self, calls: Sequence[Call], *, timed: bool) -> Iterator[None]:
         """Surrounds the backend's own wait. Its error is replaced if the watch knows the cause."""
         unmatched = next((call for call in calls if not call.matched and not call.transport.on_gpu), None)
+        blocked = self.monitor.waiting(unmatched, "host") if unmatched and not timed else None
         try:
-            with self.monitor.waiting(unmatched) if unmatched and not timed else contextlib.nullcontext():
+            with blocked or contextlib.nullcontext():
                 yield
         except RuntimeError as error:
             self.monitor.look_for_fault()
@@ -83,7 +74,10 @@ class Session:
             raise
 
     def close(self, error: BaseException | None, *, tell_others: bool = True) -> None:
-        """End the watch. Raises the job's fault if this rank has not, unless ``error`` is a failure of its own."""
+        """End the watch, and raise a fault that the program has not been given yet.
+
+        ``error`` is what ended the program. It stands, unless an aborted backend may have raised it.
+        """
         succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
             with self.monitor.using_store():
@@ -94,50 +88,46 @@ class Session:
             with self.monitor.using_store():
                 self._board.leave()
                 if self._serves_store and tell_others:
-                    _poll(self._board.all_have_left, PATIENCE)
+                    _poll(self._board.all_have_left, _EXIT_WAIT)
         if not self.monitor.raised and (succeeded or isinstance(error, RuntimeError)):
             self.monitor.raise_fault()
 
     def _leave(self, state: str, succeeded: bool) -> None:
-        def settled(calls: Callable[[], object]) -> bool:
+        def settled() -> bool:
             self.ledger.sweep()
-            return self.monitor.fault is not None or not calls()
+            return self.monitor.fault is not None or not self.ledger.in_flight()
 
-        if succeeded:
-            _poll(lambda: settled(self.ledger.stream_head), PATIENCE)
-        self.ledger.release_stream()
         self.monitor.final_state = state
-        if succeeded:
-            _poll(lambda: settled(self.ledger.in_flight), PATIENCE)
+        if succeeded and self.monitor.active:
+            _poll(settled, _EXIT_WAIT)
         self.monitor.look_for_fault()
 
     def _hold(self, call: Call, blocks: Blocks) -> None:
-        if self.ledger.poll(call):
-            return
-        if blocks == "host":
-            with self.monitor.waiting(call):
-                self._until(call, self.ledger.poll, call.transport.timeout)
-        elif call.site not in self._runs_ahead:
-            # The other ranks may need something from this host first, which a wait on the GPU would allow.
-            if not self._until(call, self.ledger.poll, PATIENCE):
-                self._runs_ahead.add(call.site)
+        def may_go_on(call: Call) -> bool:
+            return (blocks != "host" and call.site in self.monitor.not_held) or self.ledger.poll(call)
 
-    def _until(self, call: Call, done: Callable[[Call], bool], limit: float) -> bool:
-        """Wait for ``done(call)``. Only the backend can tell whether a silent rank is dead, so that ends it too."""
+        if not call.matched:
+            self._until(may_go_on, call, blocks)
+
+    def _until(self, done: Callable[[Call], bool], call: Call, blocks: Blocks) -> None:
+        """Wait for ``done(call)``, or until the backend has to take over.
+
+        Only the backend can tell whether a silent rank is dead, and it enforces the group's timeout.
+        """
 
         def over() -> bool:
             self.monitor.raise_fault()
             return not self.monitor.active or not self.monitor.silent.isdisjoint(call.peers) or done(call)
 
-        return _poll(over, limit, pause_first=True)
+        with self.monitor.waiting(call, blocks):
+            _poll(over, call.made_at + call.transport.timeout - time.monotonic())
 
     def _find_sender(self, call: Call, blocks: Blocks) -> bool:
-        """Turn a receive from any source into one from a certain rank, which can be compared with its send."""
+        """Turn a receive from any source into one from a certain rank, to compare it with that send."""
         if not self.ledger.is_watched(call.mailbox):
             return False
         if not self.ledger.choose_source(call) and blocks == "host":
-            with self.monitor.waiting(call):
-                self._until(call, self.ledger.choose_source, call.transport.timeout)
+            self._until(self.ledger.choose_source, call, blocks)
         if call.from_any_source:
             self.ledger.give_up_on(call.mailbox)
         return not call.from_any_source
@@ -165,13 +155,11 @@ class Session:
         raise AssertionError("a reported fault is always raised")
 
 
-def _poll(condition: Callable[[], bool], limit: float = math.inf, *, pause_first: bool = False) -> bool:
+def _poll(condition: Callable[[], bool], limit: float) -> bool:
     """Whether ``condition`` comes to hold in ``limit`` seconds. The pauses grow with the wait."""
     start = time.monotonic()
-    if pause_first:
-        time.sleep(_FIRST_PAUSE)
     while not condition():
         if (waited := time.monotonic() - start) > limit:
             return False
-        time.sleep(min(max(waited / 4, _FIRST_PAUSE), _LAST_PAUSE))
+        time.sleep(min(max(waited / 8, _FIRST_PAUSE), _LAST_PAUSE))
     return True

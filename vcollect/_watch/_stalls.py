@@ -10,15 +10,19 @@ Stall = frozenset[tuple[int, str]]
 """Waits, each as its rank and the key of its call."""
 
 
-def find_stall(statuses: Sequence[Status]) -> Stall:
-    """Start from all waits, and drop those that a rank which can still act may end, until none is dropped."""
+def find_stall(statuses: Sequence[Status], *, while_held: bool = False) -> Stall:
+    """Start from all waits, and drop those that a rank which can still act may end, until none is dropped.
+
+    The watcher holds the host even where NCCL would not. With ``while_held``, that counts as blocked too.
+    """
     arrived = {(rank, call.key) for rank, s in enumerate(statuses) for call in s.calls if call.arrived}
     left = {rank for rank, status in enumerate(statuses) if status.left}
     stuck = [(rank, wait) for rank, status in enumerate(statuses) for wait in status.waits]
+    blocks_host = ("host", "default stream", "side stream") if while_held else ("host",)
     while True:
-        no_host = left | {rank for rank, wait in stuck if wait.blocks == "host"}
-        # The host of a rank whose stream waits runs on, so it can still make calls on gloo.
-        no_gpu = no_host | {rank for rank, wait in stuck if wait.blocks == "stream"}
+        no_host = left | {rank for rank, wait in stuck if wait.blocks in blocks_host}
+        # Later calls on NCCL queue behind the default stream, but the host can still make calls on gloo.
+        no_gpu = no_host | {rank for rank, wait in stuck if wait.blocks == "default stream"}
         remaining = [(r, w) for r, w in stuck if _is_stuck(w, no_gpu if w.on_gpu else no_host, left, arrived)]
         if len(remaining) == len(stuck):
             return frozenset((rank, wait.key) for rank, wait in stuck)
@@ -33,10 +37,22 @@ def _is_stuck(wait: Wait, unable: set[int], left: set[int], arrived: set[tuple[i
     return not (left if wait.blocks == "nothing" else unable).isdisjoint(missing)
 
 
-def is_confirmed(stall: Stall, first: Sequence[Status], second: Sequence[Status]) -> bool:
-    """Whether a stall that was found in both looks is real.
+class StallDetector:
+    """Tells a real stall from one that only seems to be there.
 
     Ranks write their statuses at different times, so one look can show waits that never held together. A
-    status that is two beats newer was made wholly after the first look.
+    status that is two beats newer was made wholly after that look, so a stall that it still shows is real.
     """
-    return all(second[rank].beat >= first[rank].beat + 2 for rank, _ in stall)
+
+    def __init__(self, *, while_held: bool = False) -> None:
+        self._while_held = while_held
+        self.suspect: Stall = frozenset()
+        self._first_beats: list[int] = []
+
+    def confirmed(self, statuses: Sequence[Status]) -> Stall:
+        """Take another look. Returns the waits that are now known to be stuck, if there are any."""
+        stall = find_stall(statuses, while_held=self._while_held)
+        if not self.suspect or not self.suspect <= stall:
+            self.suspect, self._first_beats = stall, [status.beat for status in statuses]
+        is_real = all(statuses[rank].beat >= self._first_beats[rank] + 2 for rank, _ in self.suspect)
+        return self.suspect if is_real else frozenset()

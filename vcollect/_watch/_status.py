@@ -7,8 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from vcollect.virtual._agreement import Description
 
-Blocks = Literal["host", "stream", "nothing"]
-"""What cannot go on until a call is matched: all of the rank's threads, its GPU's default stream, or neither."""
+Blocks = Literal["host", "default stream", "side stream", "nothing"]
+"""What cannot go on until a call is matched, in a program that is not watched.
+
+A wait for gloo blocks the host. A wait for NCCL blocks only a CUDA stream, and the host runs on.
+"""
 
 
 class OpenCall(NamedTuple):
@@ -17,7 +20,7 @@ class OpenCall(NamedTuple):
     key: str
     description: Description
     site: str
-    # False while the call is behind another on the GPU's stream, or if it disagrees with an earlier one.
+    # False if the call disagrees with an earlier one.
     arrived: bool
 
 

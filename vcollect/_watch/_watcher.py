@@ -50,6 +50,8 @@ class Watcher:
     _in_charge: ClassVar[Watcher | None] = None
 
     def __init__(self) -> None:
+        # Whether there has been a group with other ranks, and whether they had a fault.
+        self.has_watched = self.saw_fault = False
         self._interceptor: Interceptor | None = None
         self._pid, self._owner = os.getpid(), threading.get_ident()
         if Watcher._in_charge is not None or current_rank() is not None:
@@ -62,7 +64,7 @@ class Watcher:
             self._hooks = hooks.pop_all()
 
     def stop(self, error: BaseException | None, *, tell_others: bool = True) -> None:
-        """``error`` is what ended the program, if anything. Unless they are told, other ranks go on waiting."""
+        """``error`` is what ended the program, if anything. Ranks that are not told go on waiting."""
         if self._is_responsible():
             with self._hooks:
                 self._end_session(error, tell_others)
@@ -83,12 +85,16 @@ class Watcher:
             if backend != "fake":
                 session = Session(store, group.rank(), group.size(), self._owner)
                 self._interceptor = Interceptor(session, self._owner)
+                self.has_watched = True
 
     def _is_responsible(self) -> bool:
-        """Not in a forked child, which shares the rank's connection to the store, and not for a virtual rank."""
+        """Not in a forked child, which shares the rank's connection to the store, nor in a virtual rank."""
         return Watcher._in_charge is self and os.getpid() == self._pid and current_rank() is None
 
     def _end_session(self, error: BaseException | None, tell_others: bool) -> None:
         interceptor, self._interceptor = self._interceptor, None
         if interceptor is not None:
-            interceptor.session.close(error, tell_others=tell_others)
+            try:
+                interceptor.session.close(error, tell_others=tell_others)
+            finally:
+                self.saw_fault |= interceptor.session.monitor.fault is not None
