@@ -13,7 +13,7 @@ def address(item: pytest.Item | None) -> tuple[str, str] | None:
 
 
 class RankWarning(NamedTuple):
-    """A warning for the summary. Plain strings, since the main session may not have imported the category's module."""
+    """A warning as plain strings, since the main session may not have imported its category's module."""
 
     text: str
     categories: tuple[tuple[str, str], ...]  # the module and name of the category, and then of its bases

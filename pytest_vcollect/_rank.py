@@ -33,6 +33,7 @@ class Rank:
         self._items: dict[object, pytest.Item] = {}
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._tmp_path = ""
+        self._saw_fault = False
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
@@ -94,7 +95,7 @@ class Rank:
                 self._config.hook.pytest_runtest_protocol(
                     item=self._items[test], nextitem=self._items.get(following)
                 )
-                self._connection.send(dist.group.WORLD is world)
+                self._connection.send(dist.group.WORLD is world and not self._saw_fault)
             session._setupstate.teardown_exact(None)
         # The end of a session would write caches and reports over those of the main one. And if a test has
         # kept the group alive, gloo's threads could abort the interpreter as it shuts down.
@@ -108,7 +109,7 @@ class Rank:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_pyfunc_call(self) -> Iterator[None]:
         """Watch the body, and take back what it may leave changed, as the end of a virtual run does."""
-        from vcollect._watch import Watcher
+        from vcollect._watch import FAULTS, Watcher
 
         environment, dtype = dict(os.environ), torch.get_default_dtype()
         watcher = Watcher()
@@ -117,13 +118,14 @@ class Rank:
         try:
             # A failure or a skip here is the test's outcome. A deadlock of the others would hide it.
             watcher.stop(outcome.exception, tell_others=outcome.exception is None)
-        except RuntimeError as fault:
+        except FAULTS as fault:
             outcome.force_exception(fault)
+        self._saw_fault = watcher.saw_fault  # even if the body has caught it, the group may be broken
         torch.set_default_dtype(dtype)
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
-        if self._device_type == "cuda" and outcome.excinfo is None:
+        if self._device_type == "cuda" and outcome.excinfo is None and not self._saw_fault:
             torch.cuda.synchronize()  # an unmatched collective has to stall this test, not the next
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -22,7 +22,7 @@ class TooFewGpus(RuntimeError):
 
 
 def start_ranks(arguments: Sequence[str]) -> None:
-    """Run ``torchrun *arguments`` from this process, until its ranks have ended. It raises what torchrun does."""
+    """Run ``torchrun *arguments`` in this process, until its ranks have ended. Raises what torchrun does."""
     from torch.distributed.run import main  # too slow to import for every command
 
     # gloo would otherwise use the address of the host's name. NCCL sends no data through sockets on one node.

@@ -2,9 +2,8 @@
 
 import argparse
 import runpy
-import sys
-import traceback
 from pathlib import Path
+from types import TracebackType
 
 import vcollect as vc
 from vcollect._cli.errors import UsageError
@@ -20,11 +19,10 @@ def program_of(args: argparse.Namespace, *, is_module: bool) -> list[str]:
     return argv
 
 
-def print_failure(error: BaseException) -> None:
-    """The traceback starts in the program. A fault that no line of it raised is left with none."""
+def without_launchers(error: BaseException) -> TracebackType | None:
+    """The traceback from where the program starts. A fault that no line of it raised is left with none."""
     frames = error.__traceback__
     launchers = (f"{vc.__name__}.", runpy.__name__)
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(launchers):
         frames = frames.tb_next
-    # In one write, so that the reports of several processes do not interleave.
-    sys.stderr.write("".join(traceback.format_exception(type(error), error, frames)))
+    return frames

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from vcollect._cli.errors import UsageError
-from vcollect._cli.program import print_failure, program_of
+from vcollect._cli.program import program_of, without_launchers
 from vcollect._launch import TooFewGpus, share_gpus
-from vcollect._watch import Watcher
-from vcollect.virtual import CollectiveMismatch, Deadlock
+from vcollect._watch import FAULTS, Watcher
 
-_FAULTS = (CollectiveMismatch, Deadlock)
+NOTHING_WATCHED = (
+    "vcollect watch: nothing was watched, since this process was in no process group with other ranks. Start "
+    "it with torchrun. Processes that a program starts itself need vc.testing.watch()"
+)
 
 
 def add_parser(subparsers: Any) -> None:
@@ -44,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         except TooFewGpus as error:
             raise UsageError(str(error)) from None
     watcher = Watcher()
-    # The program's threads and exit handlers may still make calls after it returns. This handler runs after both.
+    # The program's threads and exit handlers may still make calls. This handler runs after both.
     atexit.register(_stop, watcher, None)
     try:
         _run_program(argv, args.module)
@@ -53,11 +55,13 @@ def run(args: argparse.Namespace) -> int:
             _stop(watcher, error)
         if not isinstance(error, Exception):
             raise
-        print_failure(error)
+        _print_as_uncaught(error)
         return 1
     finally:
         if multiprocessing.parent_process() is not None:  # such a process may end without its exit handlers
             _stop(watcher, None)
+    if not watcher.has_watched:
+        print(NOTHING_WATCHED, file=sys.stderr)
     return 0
 
 
@@ -78,8 +82,14 @@ def _run_program(argv: list[str], is_module: bool) -> None:
 def _stop(watcher: Watcher, error: BaseException | None) -> None:
     try:
         watcher.stop(error)
-    except _FAULTS as fault:
+    except FAULTS as fault:
         sys.stdout.flush()
-        print_failure(fault)
+        _print_as_uncaught(fault)
         sys.stderr.flush()
         os._exit(1)  # an exit handler has no other way to set the exit code
+
+
+def _print_as_uncaught(error: BaseException) -> None:
+    """Through the program's own hook, or torch's, which starts each line with the rank."""
+    frames = without_launchers(error)
+    sys.excepthook(type(error), error.with_traceback(frames), frames)

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from . import _operators
+from ._board import FAULTS
 from ._interceptor import Interceptor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,13 +42,14 @@ def install(listener: Listener) -> contextlib.ExitStack:
             undo.callback(library._destroy)
         for (space, name), kernel in kernels.items():
             libraries[space].impl(name, kernel, "BackendSelect", with_keyset=True)
-        for owner, name, wrapper in [
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (dist.Work, "wait", _wait),
             (dist.ProcessGroup, "_end_coalescing", _end_coalescing),
             (c10d, "_update_default_pg", _update_default_pg),
             (c10d, "destroy_process_group", _destroy_process_group),
             (dist, "destroy_process_group", _destroy_process_group),
-        ]:
+        ]
+        for owner, name, wrapper in wrappers:
             # Through ``vars``, since a native method that is read from its class no longer binds.
             undo.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, _wrap(getattr(owner, name), wrapper, listener))
@@ -72,8 +74,12 @@ def _collective_kernel(listener: Listener, name: str) -> Callable[..., Any]:
 
         if (interceptor := listener.interceptor()) is None:
             return launch()
-        # Autograd's thread has no Python frame under this one.
-        return interceptor.call(name, launch, args, kwargs, sys._getframe().f_back)
+        try:
+            # The caller is None on autograd's thread, which has no Python frame under this one.
+            return interceptor.call(name, launch, args, kwargs, sys._getframe().f_back)
+        except FAULTS as fault:
+            fault.__traceback__ = None  # the watcher's own frames would only bury the program's
+            raise
 
     return kernel
 
@@ -95,7 +101,11 @@ def _wrap(
     @_never_compiled
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(listener, functools.partial(original, *args, **kwargs), *args, **kwargs)
+        try:
+            return wrapper(listener, functools.partial(original, *args, **kwargs), *args, **kwargs)
+        except FAULTS as fault:
+            fault.__traceback__ = None
+            raise
 
     return wrapped
 

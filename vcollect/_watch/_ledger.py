@@ -70,7 +70,9 @@ class Call:
         return OpenCall(self.key, self.description, self.site, self.arrived)
 
     def as_wait(self, blocks: Blocks) -> Wait:
-        return Wait(self.key, str(self), self.peers, self.from_any_source, self.transport.on_gpu, blocks)
+        # A receive from any source has no number yet, so its time tells it from the next.
+        key = f"{self.key}@{self.made_at}" if self.from_any_source else self.key
+        return Wait(key, str(self), self.peers, self.from_any_source, self.transport.on_gpu, blocks)
 
 
 class Ledger:

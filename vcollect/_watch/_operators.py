@@ -21,7 +21,7 @@ Arguments = SimpleNamespace
 """An operator's arguments by their names in its schema, with the caller's ``rank`` in the group, its ``size``
 and its ``members``."""
 
-_REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _op(a: Arguments) -> shares.Reduction:

@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import math
 import sys
+import traceback
 from typing import Any
 
 import vcollect as vc
 from vcollect._cli.options import number
-from vcollect._cli.program import print_failure, program_of
+from vcollect._cli.program import program_of, without_launchers
 from vcollect._cli.run.torchrun_options import WITHOUT_EFFECT, add_torchrun_options
 from vcollect.virtual._script import run_script
 
@@ -82,4 +83,4 @@ def _print_failure(error: BaseException) -> None:
     if isinstance(error, SystemExit):
         print(f"vcollect run: {error}", file=sys.stderr)
     else:
-        print_failure(error)
+        traceback.print_exception(type(error), error, without_launchers(error))

@@ -53,7 +53,7 @@ def run_real(args: argparse.Namespace, argv: list[str], *, is_module: bool) -> i
 
 
 def _torchrun_options(args: argparse.Namespace) -> list[str]:
-    """The options that this torch's torchrun has, spelled out again. With no address, it takes a free port."""
+    """The options that this torch's torchrun has, spelled out again. With no address, the port is free."""
     options = []
     for action in get_args_parser()._actions:
         value = getattr(args, action.dest, None)
