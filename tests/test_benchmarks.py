@@ -39,6 +39,13 @@ def test_the_loss_on_real_ranks():
     assert ("missing" in lines[-1]) != HAS_MEGATRON
 
 
+def test_the_cost_of_watching():
+    finished = forked_torchrun(2, BENCHMARKS / "watching.py", "--rounds=1", "--calls=2", env=ON_THE_CPU)
+    *_, barrier, verdict = finished.stdout.splitlines()
+    assert barrier.startswith("barrier"), finished.stderr
+    assert verdict.startswith("MISSED" if finished.returncode else "ok")
+
+
 def run_script(monkeypatch, path, *arguments):
     monkeypatch.setattr(sys, "argv", [str(word) for word in (path, *arguments)])
     runpy.run_path(str(path), run_name="__main__")

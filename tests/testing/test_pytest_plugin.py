@@ -134,10 +134,12 @@ def test_xfail():
 def test_xpass():
     note("last")
 
-@pytest.mark.ranks(2, timeout=1)
 def test_one_rank_returns_early():
     if dist.get_rank() == 0:
         dist.barrier()
+
+def test_mismatch():
+    dist.all_reduce(torch.ones(1 + dist.get_rank()))
 
 @pytest.mark.ranks(1)
 def test_xfail_in_the_body():
@@ -155,6 +157,20 @@ def test_seeded(tmp_path):
 def test_dies():
     print("last words")
     os._exit(7)
+
+@pytest.mark.ranks(2, timeout=1)
+def test_hangs_outside_a_collective():
+    if dist.get_rank() == 0:
+        __import__("time").sleep(600)
+
+def test_catches_a_fault():
+    note("catcher")
+    with pytest.raises(RuntimeError, match="disagree on root"):
+        dist.broadcast(torch.ones(1), dist.get_rank(), async_op=True).wait()
+
+def test_follows_a_caught_fault():
+    note("follower")
+    dist.barrier()
 
 @pytest.mark.ranks(3)
 def test_keeps_the_group_alive():
@@ -324,6 +340,11 @@ def check_what_both_kinds_share(session):
     assert session["test_xfail_in_the_body[1ranks]"].startswith("pytest.xfail: later")
     assert session["test_xpass[2ranks]"].startswith("failure: [XPASS(strict)]")
     assert "assert (1 + 40) == 40" in session["test_one_rank_fails[2ranks]"]
+    assert "Deadlock: no rank can continue" in session["test_one_rank_returns_early[2ranks]"]
+    assert "rank 1: returned" in session["test_one_rank_returns_early[2ranks]"]
+    assert re.search(
+        r"rank 1: all_reduce\(shape=\[2\].* at .*test_it.py:\d+", session["test_mismatch[2ranks]"]
+    )
     for leave in ("skip", "xfail"):
         assert session[f"test_fails_beside[{leave}-2ranks]"].startswith("failure: assert (1 + 50) == 50")
 
@@ -334,7 +355,6 @@ def test_on_virtual_ranks(virtual):
     assert len(virtual.pids("*")) == 1
     assert "raised on virtual rank 1 of 2" in virtual["test_one_rank_fails[2ranks]"]
     assert "_scheduler.py" not in virtual.output
-    assert "Deadlock" in virtual["test_one_rank_returns_early[2ranks]"]
     assert "raised on" not in virtual["test_skip_on_one[2ranks]"]
     assert virtual["test_device_changes_nothing[2ranks]"] == "passed"
     assert "not on unittest's" in virtual["test_unittest"]
@@ -407,8 +427,8 @@ def test_on_real_ranks_under_xdist(real):
     check_what_both_kinds_share(real)
     assert "raised on real rank 1 of 2" in real["test_one_rank_fails[2ranks]"]
     assert "[rank 1] said by 1" in real.output
-    assert "rank 0 still ran after 1 s" in real["test_one_rank_returns_early[2ranks]"]
-    assert "in test_one_rank_returns_early" in real["test_one_rank_returns_early[2ranks]"]
+    assert "rank 0 still ran after 1 s" in real["test_hangs_outside_a_collective[2ranks]"]
+    assert "in test_hangs_outside_a_collective" in real["test_hangs_outside_a_collective[2ranks]"]
     assert "rank 0 of 1 ended with exit code 7:\nlast words" in real["test_dies[1ranks]"]
 
     assert len(real.pids("first")) == 2
@@ -416,6 +436,8 @@ def test_on_real_ranks_under_xdist(real):
     assert real.pids("after").isdisjoint(real.pids("first")), "a failure replaces them"
     assert real.pids("failer").isdisjoint(real.pids("skipper")), "so does a skip on one rank"
     assert real.pids("last").isdisjoint(real.pids("after")), "and an xfail"
+    assert real["test_catches_a_fault[2ranks]"] == real["test_follows_a_caught_fault[2ranks]"] == "passed"
+    assert real.pids("follower").isdisjoint(real.pids("catcher")), "and a fault, even if the test catches it"
     assert not any(Path(f"/proc/{pid}").exists() for pid in real.pids("*"))
 
 

@@ -160,10 +160,9 @@ def recorded_requests():
 
     def recording(name, request):
         def record(store, *arguments):
-            answer = request(store, *arguments)
             if threading.current_thread() is thread:
-                requests.append((name, len(repr((arguments, answer)))))
-            return answer
+                requests.append((name, len(repr(arguments))))
+            return request(store, *arguments)
 
         return record
 

@@ -5,32 +5,21 @@ The job is not a fixture, since each of xdist's workers would then run it again.
 
 import contextlib
 import json
-import os
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 from faulty_programs import DEADLOCKS, MISMATCHES, RETURNING_RANKS, SIZE
-from real_ranks import ROOT, TESTS, forked_torchrun, free_port, run_launcher
+from real_ranks import TESTS, free_port, run_launcher
+from watched_job import outcomes_of
 
 import vcollect as vc
 from vcollect.virtual import CollectiveMismatch, Deadlock
 
 
-def outcomes_of(module, folder):
-    """For each of the module's programs, what it came to on each rank."""
-    path = os.pathsep.join(map(str, [ROOT, TESTS / "watch", TESTS / "virtual"]))
-    env = {"PYTHONPATH": path, "CHECKPOINT_FOLDER": str(folder / "checkpoint"), "CUDA_VISIBLE_DEVICES": ""}
-    job = [TESTS / "watch" / "watched_job.py", module, folder]
-    done = forked_torchrun(SIZE, *job, preload=["torch._dynamo", module], strict=False, timeout=400, env=env)
-    assert done.returncode == 0, done.stderr
-    ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(SIZE)]
-    return {name: [rank[name] for rank in ranks] for name in ranks[0]}
-
-
 def test_each_fault_gets_the_report_of_virtual_ranks(tmp_path):
-    outcomes = outcomes_of("faulty_programs", tmp_path)
+    outcomes = outcomes_of("faulty_programs", "PROGRAMS", tmp_path)
     for program, words in (MISMATCHES | DEADLOCKS).items():
         with pytest.raises(CollectiveMismatch if program in MISMATCHES else Deadlock) as virtual:
             vc.virtual.run(program, SIZE)
@@ -43,7 +32,7 @@ def test_each_fault_gets_the_report_of_virtual_ranks(tmp_path):
 
 
 def test_correct_programs_raise_no_alarm_and_do_not_fill_the_store(tmp_path):
-    outcomes = outcomes_of("sound_programs", tmp_path)
+    outcomes = outcomes_of("sound_programs", "PROGRAMS", tmp_path)
     assert {"the_parity_programs", "a_long_job"} < outcomes.keys()
     for name, ranks in outcomes.items():
         for outcome in ranks:
