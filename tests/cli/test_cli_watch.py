@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from cli_calls import assert_refused, vcollect
-from real_ranks import ROOT, run_launcher, torchrun
+from real_ranks import ROOT, run_launcher, without_torchrun
 from torch.distributed.run import parse_args
 
 from vcollect._cli.run import real
@@ -74,10 +74,11 @@ def test_a_rank_that_sleeps_for_a_minute_is_no_fault(script):
 
 
 def test_a_rank_has_left_only_after_its_exit_handlers(script):
-    done = torchrun(2, "-m", "vcollect", "watch", path := script(LEAVES))
-    assert done.returncode == 1
-    assert f"rank 0: waits in barrier() on group 0 (ranks 0, 1) at {path}:8" in done.stderr
-    assert "rank 1: returned" in done.stderr
+    command = [sys.executable, "-m", "vcollect", "watch", path := script(LEAVES)]
+    waiter, leaver = without_torchrun([command] * 2)
+    assert (waiter.returncode, leaver.returncode) == (1, 0), leaver.stderr
+    assert f"rank 0: waits in barrier() on group 0 (ranks 0, 1) at {path}:8" in waiter.stderr
+    assert "rank 1: returned" in waiter.stderr
 
 
 def test_a_program_with_no_other_ranks_runs_and_is_told_so(tmp_path):

@@ -56,7 +56,7 @@ def main(module, programs, folder, device):
         own_store = dist.PrefixStore(name, store)
         outcomes[name] = outcome_of(program, device, store=own_store, rank=rank, world_size=size)
         print(rank, name, outcomes[name].get("raised", "returned"), flush=True)  # shown if the job hangs
-        # A rank that has returned keeps its connections open, so that its backend cannot tell that it is gone.
+        # A rank that has returned keeps its connections open, so only the watcher can tell that it is gone.
         store.set(f"done/{name}/{rank}", "")
         store.wait([f"done/{name}/{each}" for each in range(size)])
         dist.destroy_process_group()
