@@ -17,6 +17,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 import vcollect as vc
 from vcollect._launch import FREE_PORT, joined, launched_world_size, start_ranks
@@ -71,7 +72,10 @@ def main() -> int:
     parser.add_argument("--calls", type=int, default=200, help="calls in a batch")
     args = parser.parse_args()
     if launched_world_size() is None:
-        start_ranks([f"--nproc-per-node={args.ranks}", *FREE_PORT, __file__, *sys.argv[1:]])
+        try:
+            start_ranks([f"--nproc-per-node={args.ranks}", *FREE_PORT, __file__, *sys.argv[1:]])
+        except ChildFailedError:  # the ranks have said why
+            return 1
         return 0
     with joined("cpu"):
         met = measure(args.rounds, args.calls)

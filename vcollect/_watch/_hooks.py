@@ -78,8 +78,8 @@ def _collective_kernel(listener: Listener, name: str) -> Callable[..., Any]:
             # The caller is None on autograd's thread, which has no Python frame under this one.
             return interceptor.call(name, launch, args, kwargs, sys._getframe().f_back)
         except FAULTS as fault:
-            fault.__traceback__ = None  # the watcher's own frames would only bury the program's
-            raise
+            # The watcher's own frames would only bury the program's.
+            raise fault.with_traceback(None) from fault.__cause__
 
     return kernel
 
@@ -104,8 +104,7 @@ def _wrap(
         try:
             return wrapper(listener, functools.partial(original, *args, **kwargs), *args, **kwargs)
         except FAULTS as fault:
-            fault.__traceback__ = None
-            raise
+            raise fault.with_traceback(None) from fault.__cause__
 
     return wrapped
 
