@@ -72,6 +72,13 @@ def functional_op():
     funcol.all_reduce(torch.ones(4), on(1, "max", "sum"), dist.group.WORLD).sum()
 
 
+def shape_in_a_compiled_graph():
+    graph = torch.fx.Graph()
+    graph.call_function(dist.all_reduce, (graph.placeholder("x"),))
+    graph.output(None)
+    torch.fx.GraphModule(nn.Module(), graph)(torch.ones(on(1, 5, 4)))
+
+
 def ddp_rank_skips_backward():
     model = DistributedDataParallel(nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
@@ -133,6 +140,7 @@ MISMATCHES = {
     all_to_all_sizes: "rank 2 sends 2 elements to rank 1, which expects 1",
     message_size: "in a message on group 0 (ranks 0-3), the ranks disagree on numel",
     functional_op: "the ranks disagree on op",
+    shape_in_a_compiled_graph: "rank 1: all_reduce(shape=[5]",
     ddp_rank_skips_backward: "ranks 0, 1, 3: all_reduce(shape=[6]",
     fsdp_rank_evaluates_alone: "rank 0: all_gather_single(",
 }

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import ctypes
 import os
 import threading
 import time
@@ -99,6 +100,13 @@ def half_leave_while_the_rest_work_on():
         time.sleep(A_WHILE)
     if dist.get_rank() >= 2:
         assert total(pair) == 2
+
+
+def a_rank_holds_the_gil():
+    """Its watcher falls silent, as that of a dead rank does."""
+    if dist.get_rank() == 1:
+        ctypes.PyDLL(None).sleep(2 * A_WHILE)
+    assert total() == SIZE
 
 
 def ddp_with_a_hook_and_a_static_graph():
@@ -206,6 +214,7 @@ PROGRAMS = [
     a_thread_ends_the_wait_later,
     a_group_for_each_thread,
     half_leave_while_the_rest_work_on,
+    a_rank_holds_the_gil,
     ddp_with_a_hook_and_a_static_graph,
     what_virtual_ranks_refuse,
     a_call_that_the_backend_refuses_on_one_rank,

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,6 @@ from torch.distributed import distributed_c10d as c10d
 from . import _operators
 from ._board import FAULTS
 from ._interceptor import Interceptor
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -56,17 +54,27 @@ def install(listener: Listener) -> contextlib.ExitStack:
         return undo.pop_all()
 
 
-def _never_compiled(function: F) -> F:
-    """As ``torch.compiler.disable``, which would take seconds to import the compiler."""
+def _entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function through which torch enters the watcher."""
+
+    @functools.wraps(function)
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except FAULTS as fault:
+            # The watcher's own frames would only bury the program's.
+            raise fault.with_traceback(None) from fault.__cause__
+
+    # As ``torch.compiler.disable``, which would take seconds to import the compiler.
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True
-    return function
+    frames.set_code_exec_strategy(enter.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(enter)["_torchdynamo_disable"] = True
+    return enter
 
 
 def _collective_kernel(listener: Listener, name: str) -> Callable[..., Any]:
-    @_never_compiled
+    @_entry_point
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         def launch(operator: str = name, *other_args: Any) -> Any:
             overload = getattr(torch.ops.c10d, operator).default
@@ -74,18 +82,14 @@ def _collective_kernel(listener: Listener, name: str) -> Callable[..., Any]:
 
         if (interceptor := listener.interceptor()) is None:
             return launch()
-        try:
-            # The caller is None on autograd's thread, which has no Python frame under this one.
-            return interceptor.call(name, launch, args, kwargs, sys._getframe().f_back)
-        except FAULTS as fault:
-            # The watcher's own frames would only bury the program's.
-            raise fault.with_traceback(None) from fault.__cause__
+        # The frame under the entry point. Autograd's own thread has none.
+        return interceptor.call(name, launch, args, kwargs, sys._getframe(1).f_back)
 
     return kernel
 
 
 def _wait_kernel(listener: Listener) -> Callable[..., Any]:
-    @_never_compiled
+    @_entry_point
     def kernel(keys: torch.DispatchKeySet, tensor: torch.Tensor) -> Any:
         overload = torch.ops._c10d_functional.wait_tensor.default
         wait = functools.partial(overload.redispatch, keys & _BELOW, tensor)
@@ -98,13 +102,10 @@ def _wait_kernel(listener: Listener) -> Callable[..., Any]:
 def _wrap(
     original: Callable[..., Any], wrapper: Callable[..., Any], listener: Listener
 ) -> Callable[..., Any]:
-    @_never_compiled
+    @_entry_point
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return wrapper(listener, functools.partial(original, *args, **kwargs), *args, **kwargs)
-        except FAULTS as fault:
-            raise fault.with_traceback(None) from fault.__cause__
+        return wrapper(listener, functools.partial(original, *args, **kwargs), *args, **kwargs)
 
     return wrapped
 

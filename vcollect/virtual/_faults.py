@@ -22,7 +22,7 @@ _WATCHER = f"{_VCOLLECT}_watch{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 # Torch wraps its functions in context managers, and some of them in ``deprecated``.
 _WRAPPERS = (_VIRTUAL, _WATCHER, contextlib.__file__, inspect.getfile(typing_extensions.deprecated.__call__))
-_PLUMBING = (*_WRAPPERS, _TORCH)
+_PLUMBING = (*_WRAPPERS, _TORCH, "<eval_with_key>")  # the last is a graph of torch.compile
 _C10D = (
     *_WRAPPERS,
     *(str(Path(_TORCH, "distributed", name)) for name in ("distributed_c10d.py", "c10d_logger.py")),
@@ -55,12 +55,17 @@ def call_site(frame: FrameType | None) -> str:
     """``file:line`` of the user's innermost frame, or of vcollect's if the rank runs no code of the user."""
     fallback = None
     while frame is not None and (file := frame.f_code.co_filename) != _RANK_ENTRY:
-        if not _is_plumbing(file):
+        if not (_is_plumbing(file) or _is_from_inductor(frame)):
             if not file.startswith(_VCOLLECT):
                 return f"{file}:{frame.f_lineno}"
             fallback = fallback or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return fallback or UNKNOWN_SITE
+
+
+def _is_from_inductor(frame: FrameType) -> bool:
+    """Its generated modules lie in a cache folder, which can be anywhere."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
 
 
 def called_by_torch(frame: FrameType | None) -> bool:
