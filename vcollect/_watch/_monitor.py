@@ -99,7 +99,6 @@ class Monitor:
         with self.using_store():
             if self.active and self.final_state is not None:
                 self._board.publish(self._status()._replace(waits=[]))
-        self.active = False
 
     def _run(self) -> None:
         with self.using_store():

@@ -86,9 +86,11 @@ class Session:
         finally:
             self.monitor.stop()
             with self.monitor.using_store():
-                self._board.leave()
-                if self._serves_store and tell_others:
-                    _poll(self._board.all_have_left, _EXIT_WAIT)
+                if self.monitor.active:
+                    self._board.leave()
+                    if self._serves_store and tell_others:
+                        _poll(self._board.all_have_left, _EXIT_WAIT)
+            self.monitor.active = False  # this releases any other thread that is still held
         if not self.monitor.raised and (succeeded or isinstance(error, RuntimeError)):
             self.monitor.raise_fault()
 
