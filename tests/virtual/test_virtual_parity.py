@@ -4,7 +4,7 @@ import pytest
 import rank_programs
 import torch
 from rank_programs import SIZE, TRAINING, everything, problem, single_device, train_on_own_rows
-from real_ranks import forked_torchrun
+from real_ranks import TESTS, forked_torchrun
 from torch.testing import assert_close
 
 from vcollect.virtual import run
@@ -34,7 +34,8 @@ def test_virtual_ranks_match_gloo_and_repeat_to_the_bit(tmp_path):
         *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining")),
     ]
     # Torch's own caches keep these programs' groups. A fork skips Python's exit, so they cannot abort it.
-    done = forked_torchrun(SIZE, rank_programs.__file__, tmp_path, preload=preload, strict=False, timeout=300)
+    watched = [TESTS / "watch" / "forked_watch.py", rank_programs.__file__]  # which must raise no alarm
+    done = forked_torchrun(SIZE, *watched, tmp_path, preload=preload, strict=False, timeout=300)
     assert done.returncode == 0, done.stderr
     for rank, (exact, rounded) in enumerate(virtual):
         real_exact, real_rounded = torch.load(tmp_path / f"{rank}.pt")

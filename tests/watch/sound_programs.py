@@ -4,16 +4,13 @@ import collections
 import contextlib
 import copy
 import ctypes
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
-import rank_programs
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -155,12 +152,6 @@ def watches_and_virtual_ranks_inside():
     assert total() == SIZE
 
 
-def the_parity_programs():
-    _, trained = rank_programs.everything(Path(os.environ["CHECKPOINT_FOLDER"]))
-    for program in rank_programs.TRAINING:
-        torch.testing.assert_close(trained[program.__name__], rank_programs.single_device("cpu"))
-
-
 @contextlib.contextmanager
 def recorded_requests():
     """Yields a list that gains the name and the size of each request that this thread makes of a store."""
@@ -221,5 +212,4 @@ PROGRAMS = [
     a_group_keeps_its_timeout,
     watches_and_virtual_ranks_inside,
     a_long_job,
-    the_parity_programs,
 ]

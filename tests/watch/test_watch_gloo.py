@@ -1,6 +1,7 @@
 """The watcher on four real gloo ranks. A job runs many programs, and one test judges them all.
 
-The job is not a fixture, since each of xdist's workers would then run it again.
+The job is not a fixture, since each of xdist's workers would then run it again. The parity programs
+run watched in tests/virtual/test_virtual_parity.py.
 """
 
 import contextlib
@@ -33,7 +34,6 @@ def test_each_fault_gets_the_report_of_virtual_ranks(tmp_path):
 
 def test_correct_programs_raise_no_alarm_and_do_not_fill_the_store(tmp_path):
     outcomes = outcomes_of("sound_programs", "PROGRAMS", tmp_path)
-    assert {"the_parity_programs", "a_long_job"} < outcomes.keys()
     for name, ranks in outcomes.items():
         for outcome in ranks:
             assert "returned" in outcome, f"{name}: {outcome['traceback']}"

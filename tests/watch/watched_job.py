@@ -22,8 +22,8 @@ SIZE = 4
 
 def outcomes_of(module, programs, folder, device="cpu"):
     """For each program in the module's list ``programs``, what it returned or raised on each rank."""
-    path = os.pathsep.join(map(str, [ROOT, TESTS, TESTS / "watch", TESTS / "virtual"]))
-    env = {"PYTHONPATH": path, "CHECKPOINT_FOLDER": str(folder / "checkpoint")}
+    path = os.pathsep.join(map(str, [ROOT, TESTS, TESTS / "watch"]))
+    env = {"PYTHONPATH": path}
     job = [SIZE, __file__, module, programs, folder, device]
     if device == "cuda":
         done = torchrun(*job, env=env)

@@ -57,7 +57,6 @@ def install(listener: Listener) -> contextlib.ExitStack:
 def _entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a function through which torch enters the watcher."""
 
-    @functools.wraps(function)
     def enter(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
@@ -70,7 +69,7 @@ def _entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(enter.__code__, frames._FrameExecStrategy(skip, skip))
     vars(enter)["_torchdynamo_disable"] = True
-    return enter
+    return functools.wraps(function)(enter)
 
 
 def _collective_kernel(listener: Listener, name: str) -> Callable[..., Any]:

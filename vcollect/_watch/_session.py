@@ -20,7 +20,7 @@ from ._status import Blocks
 # Seconds that a rank waits for the others as it leaves. It is longer than it takes to find a deadlock.
 _EXIT_WAIT = 5.0
 # Seconds that the report of a mismatch waits for the ranks that have not made the call yet.
-_STRAGGLERS = 2.0
+_STRAGGLERS = 4.0
 # The shortest and the longest pause between two looks at the store, in seconds.
 _FIRST_PAUSE, _LAST_PAUSE = 5e-5, 0.02
 
