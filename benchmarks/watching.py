@@ -61,7 +61,12 @@ def measure(rounds: int, calls: int) -> bool:
         met &= watched - plain < TARGET
         lines.append(f"{name:18}{plain * 1e6:8.0f}{watched * 1e6:9.0f}{(watched - plain) * 1e6:8.0f}")
     if dist.get_rank() == 0:
-        print(*lines, f"{'ok' if met else 'MISSED'} (target: under {TARGET * 1e6:.0f} us added)", sep="\n")
+        print(
+            *lines,
+            f"{'ok' if met else 'MISSED'} (target: under {TARGET * 1e6:.0f} us added)",
+            sep="\n",
+            flush=True,
+        )
     return met
 
 
