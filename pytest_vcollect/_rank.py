@@ -24,8 +24,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_vcollect._processes import address
-from pytest_vcollect._relay import RankWarning
+from pytest_vcollect._protocol import RankWarning, address
 
 
 class Rank:
@@ -34,6 +33,7 @@ class Rank:
         self._items: dict[object, pytest.Item] = {}
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._tmp_path = ""
+        self._saw_fault = False
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
@@ -75,11 +75,12 @@ class Rank:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         # Only now, since pytest warns of an installed vcollect that was imported before it started.
-        from vcollect._cli.ranks import real_ranks
+        from vcollect._launch import LOOPBACK, joined
 
+        os.environ.update(LOOPBACK)
         # A file, because torch's TCP store listens on every interface.
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        with real_ranks(
+        with joined(
             self._device_type, store=dist.FileStore(str(self._store), size), rank=rank, world_size=size
         ):
             world = dist.group.WORLD
@@ -94,7 +95,7 @@ class Rank:
                 self._config.hook.pytest_runtest_protocol(
                     item=self._items[test], nextitem=self._items.get(following)
                 )
-                self._connection.send(dist.group.WORLD is world)
+                self._connection.send(dist.group.WORLD is world and not self._saw_fault)
             session._setupstate.teardown_exact(None)
         # The end of a session would write caches and reports over those of the main one. And if a test has
         # kept the group alive, gloo's threads could abort the interpreter as it shuts down.
@@ -107,15 +108,24 @@ class Rank:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_pyfunc_call(self) -> Iterator[None]:
-        """Take back what a body may leave changed, as the end of a virtual run does."""
+        """Watch the body, and take back what it may leave changed, as the end of a virtual run does."""
+        from vcollect._watch import FAULTS, Watcher
+
         environment, dtype = dict(os.environ), torch.get_default_dtype()
+        watcher = Watcher()
         with torch.enable_grad():
             outcome: Any = yield
+        try:
+            # A failure or a skip here is the test's outcome. A deadlock of the others would hide it.
+            watcher.stop(outcome.exception, tell_others=outcome.exception is None)
+        except FAULTS as fault:
+            outcome.force_exception(fault)
+        self._saw_fault = watcher.saw_fault  # even if the body has caught it, the group may be broken
         torch.set_default_dtype(dtype)
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
-        if self._device_type == "cuda" and outcome.excinfo is None:
+        if self._device_type == "cuda" and outcome.excinfo is None and not self._saw_fault:
             torch.cuda.synchronize()  # an unmatched collective has to stall this test, not the next
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
