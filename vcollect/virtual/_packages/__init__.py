@@ -1,0 +1,30 @@
+"""Keeps apart the state that packages such as Accelerate, Lightning and Megatron hold for "this process".
+
+`rule` says which packages are isolated. There are two ways to give each rank its own state of those:
+
+- `copies`: each rank imports the package afresh, as a real process would.
+- `swapping`: the ranks use the caller's import, and its variables are swapped at each hand-over. This is for
+  a function that uses a package which the caller has imported, since the caller's classes, objects and patches
+  would not work with another copy.
+"""
+
+from __future__ import annotations
+
+from .copies import Copies
+from .fresh_start import CannotSwap
+from .reach import Reach
+from .rule import PackageRule
+from .swapping import Swapping
+
+
+def isolation_for(fn: object, arguments: object, world_size: int, rule: PackageRule) -> Copies | Swapping:
+    """Choose between the two ways for ``fn``. Raises `CannotSwap` if neither would give each rank its own."""
+    reach = Reach(fn, arguments, rule)
+    if not (reach.held or reach.imported):
+        return Copies(rule)
+    try:
+        return Swapping(reach, world_size)
+    except CannotSwap:
+        if reach.held:
+            raise
+        return Copies(rule, at_once=True)

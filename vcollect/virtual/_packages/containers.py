@@ -1,0 +1,162 @@
+"""Reads and writes the mutable objects that hold a package's state, each as if it were a dictionary."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from types import CellType, MemberDescriptorType
+from typing import Any
+
+# Maps a key to its new value, or to ABSENT if the key has been removed.
+Changes = dict[Any, Any]
+ABSENT = object()
+
+
+class Container:
+    """A dictionary, such as the namespace of a module or an object. The subclasses are for the other kinds.
+
+    Attributes:
+        baseline: The contents that every rank starts with, and that the caller gets back.
+    """
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+        self.baseline = self.read()
+
+    def read(self) -> dict[Any, Any]:
+        return dict(dict.items(self.storage))  # a subclass can compute its items
+
+    def views(self) -> tuple[Iterable[Any], ...]:
+        """Iterables that give the present contents each time, faster than `read`."""
+        return dict.keys(self.storage), dict.values(self.storage)
+
+    def changes(self) -> Changes:
+        now, baseline = self.read(), self.baseline
+        changed = {key: value for key, value in now.items() if baseline.get(key, ABSENT) is not value}
+        return changed | dict.fromkeys(baseline.keys() - now.keys(), ABSENT)
+
+    def apply(self, changes: Changes) -> None:
+        for key, value in changes.items():
+            self._set(key, value)
+
+    def revert(self, changes: Changes) -> None:
+        self.apply({key: self.baseline.get(key, ABSENT) for key in changes})
+
+    def add_to_baseline(self, changes: Changes) -> None:
+        self.baseline = {key: item for key, item in (self.baseline | changes).items() if item is not ABSENT}
+
+    def _set(self, key: Any, value: Any) -> None:
+        plain: Any = collections.OrderedDict if isinstance(self.storage, collections.OrderedDict) else dict
+        if value is not ABSENT:
+            plain.__setitem__(self.storage, key, value)
+        elif plain.__contains__(self.storage, key):
+            plain.__delitem__(self.storage, key)
+
+
+class _Class(Container):
+    def read(self) -> dict[Any, Any]:
+        return dict(vars(self.storage))
+
+    def views(self) -> tuple[Iterable[Any], ...]:
+        return (vars(self.storage).values(),)
+
+    def _set(self, key: Any, value: Any) -> None:
+        if value is not ABSENT:
+            type.__setattr__(self.storage, key, value)
+        elif key in vars(self.storage):
+            type.__delattr__(self.storage, key)
+
+
+class _Sequence(Container):
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(self.storage))
+
+    def views(self) -> tuple[Iterable[Any], ...]:
+        return (self.storage,)
+
+    def apply(self, changes: Changes) -> None:
+        items = self.read() | changes
+        self.storage.clear()
+        self.storage.extend(items[index] for index in sorted(items) if items[index] is not ABSENT)
+
+
+class _Set(Container):
+    def read(self) -> dict[Any, Any]:
+        return dict.fromkeys(self.storage)
+
+    def views(self) -> tuple[Iterable[Any], ...]:
+        return (self.storage,)
+
+    def _set(self, key: Any, value: Any) -> None:
+        (self.storage.discard if value is ABSENT else self.storage.add)(key)
+
+
+class _Fields(Container):
+    """The variable in a cell of a closure, or the ``__slots__`` of an object. The keys are descriptors."""
+
+    def __init__(self, storage: Any) -> None:
+        if type(storage) is CellType:
+            self._fields = [vars(CellType)["cell_contents"]]
+        else:
+            members = (member for cls in type(storage).__mro__ for member in vars(cls).values())
+            self._fields = [member for member in members if type(member) is MemberDescriptorType]
+        super().__init__(storage)
+
+    def read(self) -> dict[Any, Any]:
+        values = {}
+        for field in self._fields:
+            try:  # noqa: SIM105 (``suppress`` would slow every hand-over)
+                values[field] = field.__get__(self.storage)
+            except (AttributeError, ValueError):  # it is empty
+                pass
+        return values
+
+    def views(self) -> tuple[Iterable[Any], ...]:
+        return (self,)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.read().values())
+
+    def _set(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            with contextlib.suppress(AttributeError):
+                key.__delete__(self.storage)
+        else:
+            key.__set__(self.storage, value)
+
+
+_KINDS = {dict: Container, type: _Class, list: _Sequence, collections.deque: _Sequence, set: _Set}
+
+
+def container_for(value: Any) -> Container:
+    """``value`` is a dictionary, a class, a list, a deque, a set, a cell or an object with slots."""
+    return next((made for kind, made in _KINDS.items() if issubclass(type(value), kind)), _Fields)(value)
+
+
+class Containers:
+    """Many containers, of which few ever change. So the others are checked together, in one fast pass."""
+
+    def __init__(self) -> None:
+        self._changed: list[Container] = []
+        self._unchanged: list[Container] = []
+        self._views: list[Iterable[Any]] = []
+        self._contents: list[Any] = []
+
+    def extend(self, containers: list[Container]) -> None:
+        views = [view for container in containers for view in container.views()]
+        self._unchanged += containers
+        self._views += views
+        self._contents += itertools.chain.from_iterable(views)
+
+    def changes(self) -> dict[Container, Changes]:
+        contents = list(itertools.chain.from_iterable(self._views))
+        if len(contents) != len(self._contents) or any(map(operator.is_not, contents, self._contents)):
+            candidates, unchanged = self._unchanged, list[Container]()
+            for container in candidates:
+                (self._changed if container.changes() else unchanged).append(container)
+            self._unchanged, self._views, self._contents = [], [], []
+            self.extend(unchanged)
+        return {container: changes for container in self._changed if (changes := container.changes())}

@@ -1,0 +1,183 @@
+"""Swaps the variables of packages at each hand-over, where ranks have to use the caller's import of them.
+
+The variables are whatever can be reached from the globals of the packages' modules and changed in place. A
+rank's state is kept as its changes to the caller's values, much as a forked process keeps only changed pages.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import importlib.abc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CellType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .._slot import Slot
+from .containers import Changes, Container, Containers, container_for
+from .fresh_start import CannotSwap, fresh_start, holds_rank, world_size_in
+from .installed import installed
+from .reach import Reach, module_of
+from .rule import ALWAYS_SHARED, top_level
+
+_BUILT_IN = (dict, list, set, collections.deque, CellType)
+_NAMESPACES = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
+
+
+class _State(NamedTuple):
+    changes: dict[Container, Changes]
+    # How many of the steps of `fresh_start` this rank has taken. None for the caller, who takes none.
+    steps_taken: int | None
+
+
+class Swapping(importlib.abc.MetaPathFinder):
+    """Covers every isolated package that is imported, before the run or, as a finder sees, during it."""
+
+    def __init__(self, reach: Reach, world_size: int) -> None:
+        self._reach = reach
+        self._containers = Containers()
+        self._seen: dict[int, object] = {}
+        self._modules: set[str] = set()
+        self._steps: list[Callable[[], object]] = []
+        self._installed = _State({}, None)
+        self._import_depth = 0
+        self._refusal: CannotSwap | None = None
+        # An obstacle in another package does not count: the function has no need of that one.
+        self._needed: set[str] = set()
+        for package in reach.held | reach.imported:
+            self._need(package)
+        for value in reach.objects:
+            if holds_rank(value) and (size := world_size_in(value)) not in (None, world_size):
+                name = type(value).__name__
+                reason = f"the function uses a {name} that was made before the run, for a world of {size}"
+                remedy = "Make that object, or the one that holds it, inside the function"
+                raise CannotSwap(module_of(type(value)), reason, remedy)
+        self._track_new_modules()
+
+    def slot(self) -> Slot:
+        return Slot(self._read, self._write, lambda callers, rank: _State({}, 0))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+        if self._refusal:  # the program has caught it, as it may any failure of an import
+            raise self._refusal
+
+    def _need(self, package: str) -> None:
+        self._needed |= {package, *installed().requirements(package)}
+
+    # Hand-overs
+
+    def _read(self) -> _State:
+        self._installed = self._installed._replace(changes=self._containers.changes())
+        return self._installed
+
+    def _write(self, wanted: _State) -> None:
+        for container, changes in self._installed.changes.items():
+            container.revert(changes)
+        for container, changes in wanted.changes.items():
+            container.apply(changes)
+        self._installed = wanted
+        self._take_steps()
+
+    def _take_steps(self) -> None:
+        if (taken := self._installed.steps_taken) is not None:
+            self._installed = self._installed._replace(steps_taken=len(self._steps))
+            for step in self._steps[taken:]:
+                step()
+
+    # Imports during the run
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if self._import_depth or top_level(name) in ALWAYS_SHARED:
+            return None
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            loader: Any = spec.loader
+
+            def execute(module: ModuleType) -> None:
+                del loader.exec_module
+                with self._for_all_ranks(name) if self in sys.meta_path else contextlib.nullcontext():
+                    loader.exec_module(module)
+                    parent, _, child = name.rpartition(".")
+                    if parent in sys.modules and name in sys.modules:
+                        # Python does this a moment later, when it would be a change of this rank alone.
+                        setattr(sys.modules[parent], child, sys.modules[name])
+
+            loader.exec_module = execute
+        return spec
+
+    @contextlib.contextmanager
+    def _for_all_ranks(self, name: str) -> Iterator[None]:
+        """A module is imported only once, so what that changes, such as a registry, goes into the baseline."""
+        before = self._containers.changes()
+        self._import_depth += 1
+        try:
+            yield
+        finally:
+            self._import_depth -= 1
+        try:
+            for container, changes in self._containers.changes().items():
+                earlier = before.get(container, {})
+                new = {key: item for key, item in changes.items() if earlier.get(key, self) is not item}
+                if holds_rank(new) and not self._reach.is_isolated(name):
+                    reason = f"{name} sets it up when it is imported, which only one rank does"
+                    raise CannotSwap(min(self._reach.held | self._reach.imported), reason, "Do that in a function")
+                container.add_to_baseline(new)
+            self._need(top_level(name))
+            self._track_new_modules()
+        except CannotSwap as refusal:
+            self._refusal = refusal
+            raise
+        self._take_steps()
+
+    # Finding the variables
+
+    def _track_new_modules(self) -> None:
+        modules = {name: module for name, module in sys.modules.copy().items() if name not in self._modules}
+        self._modules.update(modules)
+        for name, module in modules.items():
+            if issubclass(type(module), ModuleType) and self._reach.is_isolated(name):
+                steps, obstacle = fresh_start(module)
+                if obstacle and top_level(name) in self._needed:
+                    raise CannotSwap(name, obstacle)
+                self._steps += steps
+                self._containers.extend(list(self._containers_in(module)))
+
+    def _containers_in(self, module: ModuleType) -> Iterator[Container]:
+        pending = [vars(module)]
+        while pending:
+            for storage in self._storages_of(pending.pop()):
+                if id(storage) not in self._seen:
+                    self._seen[id(storage)] = storage
+                    yield (container := container_for(storage))
+                    is_class = issubclass(type(storage), type)
+                    pending += (
+                        value
+                        for key, value in container.baseline.items()
+                        if not (type(key) is str and key.startswith("__"))
+                        and not (is_class and type(value) is FunctionType)  # methods are many, and hold no state
+                    )
+
+    def _storages_of(self, value: Any) -> list[Any]:
+        kind = type(value)  # ``isinstance`` would wake up proxies and lazy modules
+        if issubclass(kind, _BUILT_IN):
+            return [] if value is sys.modules or value is sys.path else [value]
+        if issubclass(kind, type):
+            return [value] if self._reach.is_isolated(module_of(value)) else []
+        if kind is FunctionType:
+            return [vars(value), *(value.__closure__ or ())] if self._reach.is_isolated(module_of(value)) else []
+        if self._reach.is_isolated(module_of(kind)) or (module_of(kind), kind.__name__) in _NAMESPACES:
+            with contextlib.suppress(AttributeError):
+                return [object.__getattribute__(value, "__dict__")]
+            return [value] if hasattr(kind, "__slots__") else []
+        return []
