@@ -6,7 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
-HELP = "ranks(*world_sizes, device=None, timeout=None): run the test's body on each of these numbers of ranks"
+HELP = (
+    "ranks(*world_sizes, device=None, timeout=None, isolate=(), share=()): "
+    "run the test's body on each of these numbers of ranks"
+)
 
 # The name of the plugin that runs marked tests. A real rank blocks it, and so calls them as plain tests.
 RUNNER = "vcollect-ranks"
@@ -60,6 +63,12 @@ def world_of(item: pytest.Item | None) -> World | None:
 
 def timeout_of(item: pytest.Item) -> float | None:
     return _choice_of(item).timeout
+
+
+def packages_of(item: pytest.Item) -> dict[str, Any]:
+    """The options ``isolate`` and ``share``, each from the closest mark that has it. Virtual ranks check them."""
+    marks = reversed(list(item.iter_markers("ranks")))
+    return {name: mark.kwargs[name] for mark in marks for name in ("isolate", "share") if name in mark.kwargs}
 
 
 def _parametrize_by(metafunc: pytest.Metafunc, marks: list[pytest.Mark]) -> None:
@@ -120,8 +129,8 @@ def _names_cuda(value: object) -> bool:
 def _check(mark: pytest.Mark, item: pytest.Item) -> None:
     if not mark.args or not all(type(size) is int and size > 0 for size in mark.args):
         _refuse(item, f"got {mark.args}; expected positive numbers of ranks, as in ranks(2, 4)")
-    if unknown := sorted(mark.kwargs.keys() - {"device", "timeout"}):
-        _refuse(item, f"got the options {unknown}; expected device or timeout")
+    if unknown := sorted(mark.kwargs.keys() - {"device", "timeout", "isolate", "share"}):
+        _refuse(item, f"got the options {unknown}; expected device, timeout, isolate or share")
     if (device := mark.kwargs.get("device")) not in (None, "cpu", "cuda"):
         _refuse(item, f"got device={device!r}; expected 'cpu' or 'cuda'")
     timeout = mark.kwargs.get("timeout")

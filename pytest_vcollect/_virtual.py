@@ -41,7 +41,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
 
         try:
             with _environment_patches_dropped(pyfuncitem):
-                virtual.run(program, world.size, timeout=_mark.timeout_of(pyfuncitem))
+                timeout, packages = _mark.timeout_of(pyfuncitem), _mark.packages_of(pyfuncitem)
+                virtual.run(program, world.size, timeout=timeout, **packages)
         except (virtual.CollectiveMismatch, virtual.Deadlock) as fault:
             if not (skips and isinstance(fault, virtual.Deadlock)):  # ranks may wait for one that skipped
                 # The message has each rank's line. The traceback has only the scheduler's.

@@ -17,10 +17,10 @@ import pytest
 import torch
 from cli_calls import assert_refused, vcollect
 from real_ranks import run_launcher
+from vcollect.virtual._own_modules import OwnModules
 
 from vcollect.virtual import _script, _threads
 from vcollect.virtual._one_gpu import OneGpu
-from vcollect.virtual._own_modules import OwnModules
 
 PREAMBLE = (
     "import os, signal, sys, torch, torch.distributed as dist; "

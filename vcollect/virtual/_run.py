@@ -8,7 +8,7 @@ import copy
 import functools
 import numbers
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from . import _torch_internals
 from ._endpoint import Endpoint
 from ._group import VirtualGroup
 from ._matching import Matcher
+from ._packages import PackageRule, isolation_for
 from ._scheduler import Rank, Scheduler, current_rank
 from ._slot import Slot
 from ._state import RankStates
@@ -35,12 +36,15 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     *,
     timeout: float | None = None,
+    isolate: Collection[str] = (),
+    share: Collection[str] = (),
 ) -> list[T]:
     """Call ``fn(*args, **kwargs)`` on ``world_size`` virtual ranks, and return their results in rank order.
 
     Inside ``fn`` the default process group is initialised, as under ``torchrun``. Each rank has its own deep
     copy of the arguments, and starts from a copy of the caller's random generators, environment and context
-    variables. Globals and closures are shared. Afterwards the caller's own state is back, whatever happened.
+    variables. Your globals and closures are shared, but each rank has its own state of the packages that
+    depend on torch, such as Accelerate. Afterwards the caller's own state is back, whatever happened.
 
     Args:
         fn: The program of one rank.
@@ -49,10 +53,13 @@ def run(
         kwargs: Keyword arguments of ``fn``.
         timeout: Seconds that the whole run may take. Mismatches and deadlocks are found without it; it is
             for a rank that loops forever, or blocks on something other than a collective or a store.
+        isolate: Import names of further packages of which each rank has its own state.
+        share: Import names of packages that all ranks share, although they depend on torch.
 
     Raises:
         CollectiveMismatch: The ranks of a group disagree on a collective.
         Deadlock: Ranks wait for a rank that has returned, or for each other.
+        RuntimeError: ``fn`` uses the caller's import of a package whose state cannot be kept for each rank.
         TimeoutError: The run took longer than ``timeout``.
         BaseException: The first exception to leave ``fn``, with a note that names its rank.
 
@@ -64,9 +71,12 @@ def run(
         [3.0, 3.0, 3.0]
     """
     _check_arguments(fn, world_size, args, kwargs, timeout)
+    rule = PackageRule(isolate, share)
     with exclusive():
         programs = [_bind(fn, args, kwargs or {}) for _ in range(world_size)]
-        return run_world(programs, None if timeout is None else float(timeout))
+        packages = isolation_for(fn, (args, kwargs), world_size, rule)
+        with packages.watching():
+            return run_world(programs, None if timeout is None else float(timeout), [packages.slot()])
 
 
 def run_world(

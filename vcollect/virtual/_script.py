@@ -17,7 +17,7 @@ import torch
 from . import _torch_internals
 from ._one_gpu import OneGpu
 from ._output import Route, routed_output
-from ._own_modules import OwnModules
+from ._packages import Copies, ExitHandlers, PackageRule, Script
 from ._run import exclusive, run_world
 from ._signals import Signals
 from ._slot import Slot, attributes, patched
@@ -41,6 +41,7 @@ def run_script(
     timeout: float | None,
     forwarded_signals: Sequence[int],
     shutdown_timeout: float,
+    rule: PackageRule,
 ) -> None:
     """Run ``python name``, or ``python -m name``, on a rank for each worker.
 
@@ -50,7 +51,8 @@ def run_script(
     """
     program = name if is_module else str(Path(name).absolute())
     folder = Path.cwd() if is_module else Path(program).resolve().parent
-    modules = OwnModules(folder, package=program.partition(".")[0] if is_module else None)
+    modules = Copies(rule, Script(folder, package=program.partition(".")[0] if is_module else None))
+    exit_handlers = ExitHandlers(modules.is_copied)
     signals = Signals(len(workers), forwarded_signals, shutdown_timeout)
     threads = OwnThreads()
     gpu = _one_gpu()
@@ -59,7 +61,7 @@ def run_script(
         os.environ.update(workers[rank].environment)
         sys.argv = [name, *workers[rank].arguments]
         with gpu or contextlib.nullcontext(), _exit_status(rank), contextlib.ExitStack() as at_exit:
-            at_exit.callback(modules.run_exit_handlers)
+            at_exit.callback(exit_handlers.run)
             with _successful_exit():
                 if is_module:
                     runpy.run_module(program, run_name="__main__", alter_sys=True)
@@ -72,6 +74,7 @@ def run_script(
             exclusive(),
             patched(sys, path=[str(folder), *sys.path]),
             modules.watching(),
+            exit_handlers.held_back(),
             threads.watching(),
             signals.forwarding(),
             gpu.elsewhere() if gpu else contextlib.nullcontext(),

@@ -13,6 +13,7 @@ import vcollect as vc
 from vcollect._cli.errors import UsageError
 from vcollect._cli.options import number
 from vcollect._cli.run.torchrun_options import WITHOUT_EFFECT, add_torchrun_options
+from vcollect.virtual._packages import PackageRule
 from vcollect.virtual._script import run_script
 
 NO_RESTART = (
@@ -41,6 +42,9 @@ def add_parser(subparsers: Any) -> None:
         type=number("a positive number of seconds", lambda x: 0 < x < math.inf),
         help="fail if the whole run takes longer, and say where each rank is (default: no limit)",
     )
+    packages: dict[str, Any] = {"metavar": "PACKAGE", "action": "append", "default": []}
+    parser.add_argument("--isolate", **packages, help="import this package once for each rank too")
+    parser.add_argument("--share", **packages, help="import this package only once, though it needs torch")
     add_torchrun_options(parser)
     parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -52,6 +56,10 @@ def run(args: argparse.Namespace) -> int:
     is_module = args.module and not args.run_path
     if not is_module and not Path(argv[0]).exists():
         raise UsageError(f"{argv[0]}: no such file")
+    try:
+        rule = PackageRule(args.isolate, args.share)
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
     from vcollect._cli.run.workers import prepared_workers  # too slow to import for every command
 
     code = 0
@@ -67,6 +75,7 @@ def run(args: argparse.Namespace) -> int:
                 timeout=args.timeout,
                 forwarded_signals=args.signals_to_handle,
                 shutdown_timeout=args.shutdown_timeout,
+                rule=rule,
             )
         except BaseException as error:
             sys.stdout.flush()  # so that the report comes last where both streams go to one file

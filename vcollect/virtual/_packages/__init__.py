@@ -10,11 +10,14 @@
 
 from __future__ import annotations
 
-from .copies import Copies
+from .copies import Copies, Script
+from .exit_handlers import ExitHandlers
 from .fresh_start import CannotSwap
 from .reach import Reach
 from .rule import PackageRule
 from .swapping import Swapping
+
+__all__ = ["Copies", "ExitHandlers", "PackageRule", "Script", "isolation_for"]
 
 
 def isolation_for(fn: object, arguments: object, world_size: int, rule: PackageRule) -> Copies | Swapping:

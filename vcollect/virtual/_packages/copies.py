@@ -163,7 +163,11 @@ class Copies(importlib.abc.MetaPathFinder):
 
     def _own_part(self, table: dict[str, Any]) -> dict[str, Any]:
         copied, submodules = self._copied, self._submodules
-        return {name: entry for name, entry in table.copy().items() if top_level(name) in copied or name in submodules}
+        return {
+            name: entry
+            for name, entry in table.copy().items()
+            if top_level(name) in copied or name in submodules
+        }
 
     def _write(self, wanted: Entries) -> None:
         if not self._tables:

@@ -128,7 +128,11 @@ def _read_source(file: str) -> _Source:
             if isinstance(target, ast.Name)
         },
         set_by_readers=frozenset(
-            name for top in reading for node in ast.walk(top) if isinstance(node, ast.Global) for name in node.names
+            name
+            for top in reading
+            for node in ast.walk(top)
+            if isinstance(node, ast.Global)
+            for name in node.names
         ),
         cached_reader=next((node.name for node in reading if _is_cached(node)), None),
         reads_at_import=tuple(node for _, node in at_import if _reads(_uses(node, bodies=False), readers)),

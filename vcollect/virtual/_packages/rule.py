@@ -35,7 +35,9 @@ class PackageRule:
                 raise TypeError(f"{option} is {names!r}, expected a list of names of packages")
             for name in names:
                 if not (isinstance(name, str) and name.isidentifier()):
-                    raise ValueError(f"{option} names {name!r}, expected the import name of a top-level package")
+                    raise ValueError(
+                        f"{option} names {name!r}, expected the import name of a top-level package"
+                    )
         for name in isolate:
             if name in ALWAYS_SHARED:
                 raise ValueError(f"isolate names {name!r}, which ranks always share")

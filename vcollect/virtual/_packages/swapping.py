@@ -131,7 +131,9 @@ class Swapping(importlib.abc.MetaPathFinder):
                 new = {key: item for key, item in changes.items() if earlier.get(key, self) is not item}
                 if holds_rank(new) and not self._reach.is_isolated(name):
                     reason = f"{name} sets it up when it is imported, which only one rank does"
-                    raise CannotSwap(min(self._reach.held | self._reach.imported), reason, "Do that in a function")
+                    raise CannotSwap(
+                        min(self._reach.held | self._reach.imported), reason, "Do that in a function"
+                    )
                 container.add_to_baseline(new)
             self._need(top_level(name))
             self._track_new_modules()
@@ -165,7 +167,9 @@ class Swapping(importlib.abc.MetaPathFinder):
                         value
                         for key, value in container.baseline.items()
                         if not (type(key) is str and key.startswith("__"))
-                        and not (is_class and type(value) is FunctionType)  # methods are many, and hold no state
+                        and not (
+                            is_class and type(value) is FunctionType
+                        )  # methods are many, and hold no state
                     )
 
     def _storages_of(self, value: Any) -> list[Any]:
@@ -175,7 +179,9 @@ class Swapping(importlib.abc.MetaPathFinder):
         if issubclass(kind, type):
             return [value] if self._reach.is_isolated(module_of(value)) else []
         if kind is FunctionType:
-            return [vars(value), *(value.__closure__ or ())] if self._reach.is_isolated(module_of(value)) else []
+            return (
+                [vars(value), *(value.__closure__ or ())] if self._reach.is_isolated(module_of(value)) else []
+            )
         if self._reach.is_isolated(module_of(kind)) or (module_of(kind), kind.__name__) in _NAMESPACES:
             with contextlib.suppress(AttributeError):
                 return [object.__getattribute__(value, "__dict__")]
