@@ -21,7 +21,7 @@ from ._packages import Copies, ExitHandlers, PackageRule, Script
 from ._run import exclusive, run_world
 from ._signals import Signals
 from ._slot import Slot, attributes, patched
-from ._threads import OwnThreads
+from ._threads import like_an_interpreter
 
 
 class Worker(NamedTuple):
@@ -54,7 +54,6 @@ def run_script(
     modules = Copies(rule, Script(folder, package=program.partition(".")[0] if is_module else None))
     exit_handlers = ExitHandlers(modules.is_copied)
     signals = Signals(len(workers), forwarded_signals, shutdown_timeout)
-    threads = OwnThreads()
     gpu = _one_gpu()
 
     def main(rank: int) -> None:
@@ -62,12 +61,11 @@ def run_script(
         sys.argv = [name, *workers[rank].arguments]
         with gpu or contextlib.nullcontext(), _exit_status(rank), contextlib.ExitStack() as at_exit:
             at_exit.callback(exit_handlers.run)
-            with _successful_exit():
+            with like_an_interpreter(), _successful_exit():
                 if is_module:
                     runpy.run_module(program, run_name="__main__", alter_sys=True)
                 else:
                     runpy.run_path(program, run_name="__main__")
-            threads.join()
 
     try:
         with (
@@ -75,7 +73,6 @@ def run_script(
             patched(sys, path=[str(folder), *sys.path]),
             modules.watching(),
             exit_handlers.held_back(),
-            threads.watching(),
             signals.forwarding(),
             gpu.elsewhere() if gpu else contextlib.nullcontext(),
             routed_output("stdout", [worker.stdout for worker in workers]),
