@@ -12,8 +12,8 @@ from __future__ import annotations
 
 from .copies import Copies, Script
 from .exit_handlers import ExitHandlers
-from .fresh_start import CannotSwap
 from .reach import Reach
+from .refusal import CannotSwap
 from .rule import PackageRule
 from .swapping import Swapping
 
@@ -22,12 +22,13 @@ __all__ = ["Copies", "ExitHandlers", "PackageRule", "Script", "isolation_for"]
 
 def isolation_for(fn: object, arguments: object, world_size: int, rule: PackageRule) -> Copies | Swapping:
     """Choose between the two ways for ``fn``. Raises `CannotSwap` if neither would give each rank its own."""
-    reach = Reach(fn, arguments, rule)
-    if not (reach.held or reach.imported):
+    if not rule.imported():
         return Copies(rule)
-    try:
-        return Swapping(reach, world_size)
-    except CannotSwap:
-        if reach.held:
-            raise
-        return Copies(rule, at_once=True)
+    reach = Reach(fn, arguments, rule)
+    if reach.held or reach.imported:
+        try:
+            return Swapping(reach, world_size)
+        except CannotSwap:
+            if reach.held:
+                raise
+    return Copies(rule, at_once=True)

@@ -14,17 +14,25 @@ from typing import Any
 Changes = dict[Any, Any]
 ABSENT = object()
 
+_BATCH_SIZE = 100
+_SMALLEST_CATALOGUE = 256
+
 
 class Container:
     """A dictionary, such as the namespace of a module or an object. The subclasses are for the other kinds.
 
     Attributes:
         baseline: The contents that every rank starts with, and that the caller gets back.
+        is_catalogue: Whether this is a long table of names, such as transformers has of its models. Those are
+            most of what a package holds, so they are only watched for entries that come or go.
     """
 
     def __init__(self, storage: Any) -> None:
         self.storage = storage
         self.baseline = self.read()
+        self.is_catalogue = len(self.baseline) >= _SMALLEST_CATALOGUE and all(
+            type(key) is str and _is_names(value) for key, value in self.baseline.items()
+        )
 
     def read(self) -> dict[Any, Any]:
         return dict(dict.items(self.storage))  # a subclass can compute its items
@@ -54,6 +62,11 @@ class Container:
             plain.__setitem__(self.storage, key, value)
         elif plain.__contains__(self.storage, key):
             plain.__delitem__(self.storage, key)
+
+
+def _is_names(value: Any) -> bool:
+    items = value if type(value) in (list, tuple, set) and value else [value]
+    return all(item is None or type(item) is str for item in items)
 
 
 class _Class(Container):
@@ -136,27 +149,41 @@ def container_for(value: Any) -> Container:
     return next((made for kind, made in _KINDS.items() if issubclass(type(value), kind)), _Fields)(value)
 
 
+class _Batch:
+    """Containers that have not changed so far. They are checked together, in one fast pass."""
+
+    def __init__(self, containers: list[Container]) -> None:
+        self.containers = containers
+        self._catalogues = [each.storage for each in containers if each.is_catalogue]
+        self._views = [view for each in containers if not each.is_catalogue for view in each.views()]
+        self._lengths = list(map(len, self._catalogues))
+        self._contents = list(itertools.chain.from_iterable(self._views))
+
+    def has_changed(self) -> bool:
+        contents = list(itertools.chain.from_iterable(self._views))
+        return (
+            len(contents) != len(self._contents)
+            or any(map(operator.is_not, contents, self._contents))
+            or list(map(len, self._catalogues)) != self._lengths
+        )
+
+
 class Containers:
-    """Many containers, of which few ever change. So the others are checked together, in one fast pass."""
+    """Many containers, of which few ever change."""
 
     def __init__(self) -> None:
         self._changed: list[Container] = []
-        self._unchanged: list[Container] = []
-        self._views: list[Iterable[Any]] = []
-        self._contents: list[Any] = []
+        self._batches: list[_Batch] = []
 
     def extend(self, containers: list[Container]) -> None:
-        views = [view for container in containers for view in container.views()]
-        self._unchanged += containers
-        self._views += views
-        self._contents += itertools.chain.from_iterable(views)
+        starts = range(0, len(containers), _BATCH_SIZE)
+        self._batches += (_Batch(containers[start : start + _BATCH_SIZE]) for start in starts)
 
     def changes(self) -> dict[Container, Changes]:
-        contents = list(itertools.chain.from_iterable(self._views))
-        if len(contents) != len(self._contents) or any(map(operator.is_not, contents, self._contents)):
-            candidates, unchanged = self._unchanged, list[Container]()
-            for container in candidates:
-                (self._changed if container.changes() else unchanged).append(container)
-            self._unchanged, self._views, self._contents = [], [], []
-            self.extend(unchanged)
+        for index, batch in enumerate(self._batches):
+            if batch.has_changed():
+                unchanged: list[Container] = []
+                for container in batch.containers:
+                    (self._changed if container.changes() else unchanged).append(container)
+                self._batches[index] = _Batch(unchanged)
         return {container: changes for container in self._changed if (changes := container.changes())}

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from .. import _torch_internals
-from .._scheduler import current_rank
+from .._scheduler import owning_rank
 from .._slot import Slot
 from .native import keep_native_modules
 from .reach import packages_used_by
@@ -86,7 +86,7 @@ class Copies(importlib.abc.MetaPathFinder):
     ) -> ModuleSpec | None:
         # Nothing here may import from outside the standard library, since that would come back here.
         if top_level(name) not in ALWAYS_SHARED:
-            if not self._tables and current_rank() is not None:
+            if not self._tables and owning_rank() is not None:
                 self._begin()
             if self._tables:
                 self._imported.append(name)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._scheduler import Rank, current_rank
+from .._scheduler import Rank, owning_rank
 from .._slot import patched
 
 
@@ -26,7 +26,7 @@ class ExitHandlers:
         register_for_process, unregister_for_process = atexit.register, atexit.unregister
 
         def register(handler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            rank = current_rank()
+            rank = owning_rank()
             if rank is None or not self._is_own(sys._getframe(1).f_globals.get("__name__", "")):
                 return register_for_process(handler, *args, **kwargs)
             self._entries[rank].append((handler, args, kwargs))
@@ -34,7 +34,7 @@ class ExitHandlers:
 
         def unregister(handler: Callable[..., Any]) -> None:
             unregister_for_process(handler)
-            entries = self._entries[current_rank()]
+            entries = self._entries[owning_rank()]
             entries[:] = [entry for entry in entries if entry[0] != handler]
 
         with patched(atexit, register=register, unregister=unregister):
@@ -42,7 +42,7 @@ class ExitHandlers:
 
     def run(self) -> None:
         """Call those of this rank, while its groups and modules exist. As at exit, errors are only shown."""
-        entries = self._entries[current_rank()]
+        entries = self._entries[owning_rank()]
         while entries:
             handler, args, kwargs = entries.pop()
             try:

@@ -1,70 +1,48 @@
 """Undoes, for a rank, what the caller's import of a module has already worked out about the caller's rank.
 
 A real rank imports the module with its own ``RANK`` set, and nothing has used the module yet. The caller's
-import believes that it is process 0 of 1. The module's source tells which variables that can affect.
+import believes that it is process 0 of 1. The module's code tells which variables that can affect.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import dis
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-# The ways to ask for the rank or the number of ranks, and the names under which packages keep the answers.
-_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
-_GETTER = re.compile(r"get_(\w+_)?(rank|world_size)")
-_MENTION = re.compile(rf"(RANK|WORLD_SIZE)[\"']|{_GETTER.pattern}\(")
+from .readers import asks_directly, asks_for_rank, named_values
+
+Step = Callable[[], object]
+
+# The names under which packages keep the rank and the number of ranks.
 _RANK = re.compile(r"_*((global|local)_)?(rank|process_index)", re.IGNORECASE)
 _WORLD_SIZE = re.compile(r"_*(world_size|num_processes)", re.IGNORECASE)
-
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-
-
-class CannotSwap(RuntimeError):
-    def __init__(self, module: str, reason: str, remedy: str | None = None) -> None:
-        package = module.partition(".")[0]
-        remedy = remedy or (
-            f"Import {package} and the packages built on it only inside the function that the ranks run, so "
-            "that each rank can import its own copy"
-        )
-        super().__init__(
-            f"virtual ranks cannot each have their own state of {package}: {reason}. {remedy}. Or use "
-            f"`vcollect run`, or real ranks. If no result depends on that state, pass share=[{package!r}]"
-        )
 
 
 class FreshStart(NamedTuple):
     # What each rank calls before it uses the module.
-    steps: list[Callable[[], object]]
+    steps: list[Step]
     # Why the steps are not enough, if they are not.
-    obstacle: str | None = None
+    obstacle: str | None
 
 
 def fresh_start(module: ModuleType) -> FreshStart:
-    namespace = vars(module)
-    file = namespace.get("__file__") or ""
-    source = _read_source(file)
-    steps: list[Callable[[], object]] = []
-    for path, declared in source.variables.items():
-        owner = module if len(path) == 1 else namespace.get(path[0])
-        value = getattr(owner, "__dict__", {}).get(path[-1])
-        if path[-1] in source.set_by_readers or holds_rank({path[-1]: value}) or holds_rank(value):
-            if isinstance(declared, ast.Constant):
-                steps.append(functools.partial(setattr, owner, path[-1], declared.value))
-            elif isinstance(value, dict) and re.fullmatch(r"\{\}|[\w.]+\(\)", ast.unparse(declared)):
-                steps.append(value.clear)  # Accelerate's `PartialState._shared_state` is one
-    obstacle = source.cached_reader and f"{module.__name__}.{source.cached_reader} caches the rank"
-    for statement in source.reads_at_import:
-        # Other statements can have passed the rank on, as `from module import RANK` does.
+    namespace, source = vars(module), _source_of(module)
+    steps, obstacle = list(_resets(module, source)), None
+    for statement in source.asks_at_import:
+        # An assignment to a global would not do, since `from module import RANK` can have passed it on.
         if isinstance(statement, ast.Assign) and all(type(to) is ast.Attribute for to in statement.targets):
-            steps.append(functools.partial(_assign_again, statement, file, namespace))
+            steps.append(functools.partial(_assign_again, statement, source.file, namespace))
         else:
-            obstacle = f"{module.__name__} reads the rank when it is imported, at {file}:{statement.lineno}"
+            place = f"{source.file}:{statement.lineno}"
+            obstacle = f"{module.__name__} reads the rank when it is imported, at {place}"
     return FreshStart(steps, obstacle)
 
 
@@ -77,14 +55,41 @@ def world_size_in(value: object) -> int | None:
     return _number_named(_WORLD_SIZE, value)
 
 
-def _number_named(pattern: re.Pattern[str], value: Any) -> int | None:
-    if not issubclass(type(value), dict):
-        try:
-            value = object.__getattribute__(value, "__dict__")  # ``vars`` would wake up a proxy
-        except (AttributeError, TypeError):
-            return None
-    numbers = (item for key, item in value.items() if type(item) is int and pattern.fullmatch(str(key)))
-    return next(numbers, None)
+def _number_named(pattern: re.Pattern[str], value: object) -> int | None:
+    fields = _fields_of(value).items()
+    return next((item for key, item in fields if type(item) is int and pattern.fullmatch(str(key))), None)
+
+
+def _fields_of(value: Any) -> dict[Any, Any]:
+    if issubclass(type(value), dict):
+        return value
+    try:
+        fields = object.__getattribute__(value, "__dict__")  # ``vars`` would wake up a proxy
+    except (AttributeError, TypeError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _resets(module: ModuleType, source: _Source) -> Iterator[Step]:
+    """Steps that put back the declared values of variables in which the caller's own calls left a rank."""
+    namespace = vars(module)
+    for (*scope, name), declared in source.variables.items():
+        owner = namespace.get(scope[0]) if scope else module
+        value = getattr(owner, "__dict__", {}).get(name)
+        if name not in source.set_from_rank and not holds_rank({name: value}) and not holds_rank(value):
+            continue
+        if isinstance(declared, ast.Constant):
+            yield functools.partial(setattr, owner, name, declared.value)
+        elif holds_rank(value) and not isinstance(declared, (ast.Name, ast.Attribute)):
+            # Accelerate's `PartialState._shared_state` is one. Others refer to it, so it is changed in place.
+            code = compile(ast.Expression(declared), source.file, "eval")
+            yield functools.partial(_refill, _fields_of(value), code, namespace, owner)
+
+
+def _refill(fields: dict[Any, Any], declared: CodeType, namespace: dict[str, Any], owner: object) -> None:
+    fresh = dict(_fields_of(eval(declared, namespace, vars(owner))))
+    fields.clear()
+    fields.update(fresh)
 
 
 def _assign_again(statement: ast.Assign, file: str, namespace: dict[str, Any]) -> None:
@@ -95,52 +100,67 @@ def _assign_again(statement: ast.Assign, file: str, namespace: dict[str, Any]) -
 
 
 class _Source(NamedTuple):
-    """A *reader* is a function or a class that asks for the rank, itself or through another of its module."""
+    file: str
+    # The expression that each (global,) and each (class, attribute) starts as.
+    variables: dict[tuple[str, ...], ast.expr]
+    # The globals and attributes that are assigned to by functions which ask for the rank.
+    set_from_rank: set[str]
+    asks_at_import: list[ast.stmt]
 
-    # The expression that each global, or each (class, attribute), starts as.
-    variables: Mapping[tuple[str, ...], ast.expr] = {}
-    set_by_readers: frozenset[str] = frozenset()
-    cached_reader: str | None = None
-    reads_at_import: tuple[ast.stmt, ...] = ()
+
+_sources: WeakKeyDictionary[ModuleType, _Source] = WeakKeyDictionary()
 
 
-@functools.cache
-def _read_source(file: str) -> _Source:
+def _source_of(module: ModuleType) -> _Source:
+    if module not in _sources:
+        _sources[module] = _read_source(vars(module))
+    return _sources[module]
+
+
+def _read_source(namespace: dict[str, Any]) -> _Source:
+    file = namespace.get("__file__") or ""
     try:
-        text = Path(file).read_text(encoding="utf-8", errors="replace") if file.endswith(".py") else ""
+        text = Path(file).read_text(encoding="utf-8-sig", errors="replace") if file.endswith(".py") else ""
     except OSError:  # inside a zip file, for example
         text = ""
-    if not _MENTION.search(text):
-        return _Source()
-    tree = ast.parse(text, file)
-    definitions = {node: _uses(node) for node in tree.body if isinstance(node, (*_FUNCTIONS, ast.ClassDef))}
-    readers: set[str] = set()
-    while more := {node.name for node, uses in definitions.items() if _reads(uses, readers)} - readers:
-        readers |= more
-    reading = [node for node in definitions if node.name in readers]
-    at_import = list(_run_at_import(tree.body))
-    return _Source(
-        variables={
-            (*scope, target.id): node.value
-            for scope, node in at_import
-            if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value
-            for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
-            if isinstance(target, ast.Name)
-        },
-        set_by_readers=frozenset(
-            name
-            for top in reading
-            for node in ast.walk(top)
-            if isinstance(node, ast.Global)
-            for name in node.names
-        ),
-        cached_reader=next((node.name for node in reading if _is_cached(node)), None),
-        reads_at_import=tuple(node for _, node in at_import if _reads(_uses(node, bodies=False), readers)),
-    )
+    # Parsing is slow, and most modules neither speak of ranks nor have a function or a class that asks.
+    if not re.search("rank|RANK|WORLD_SIZE|world_size", text) and not (text and _has_a_reader(namespace)):
+        return _Source(file, {}, set(), [])
+    at_import = list(_run_at_import(ast.parse(text, file).body))
+    readers = list(filter(asks_for_rank, _functions_defined_in(namespace)))
+    variables = {
+        (*scope, target.id): node.value
+        for scope, node in at_import
+        if readers and isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value
+        for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+        if isinstance(target, ast.Name)
+    }
+    set_from_rank = {name for function in readers for name in _globals_set_by(function)}
+    return _Source(file, variables, set_from_rank, [node for _, node in at_import if _asks(node, namespace)])
 
 
-def _is_cached(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
-    return any(re.match(r"(functools\.)?(lru_)?cache\b", ast.unparse(each)) for each in node.decorator_list)
+def _has_a_reader(namespace: dict[str, Any]) -> bool:
+    """Whether a module defines or imports something that asks for the rank, or a module that does."""
+    name = namespace.get("__name__", "")
+    modules = (vars(value) for value in namespace.values() if type(value) is ModuleType)
+    siblings = [each for each in modules if each["__name__"].partition(".")[0] == name.partition(".")[0]]
+    return any(asks_for_rank(value) for each in (namespace, *siblings) for value in list(each.values()))
+
+
+def _functions_defined_in(namespace: dict[str, Any]) -> Iterator[FunctionType]:
+    for value in list(namespace.values()):
+        for member in vars(value).values() if issubclass(type(value), type) else [value]:
+            function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+            while type(function) is FunctionType and function.__globals__ is not namespace:
+                function = vars(function).get("__wrapped__")  # it is decorated, or not of this module
+            if type(function) is FunctionType:
+                yield function
+
+
+def _globals_set_by(function: FunctionType) -> Iterator[str]:
+    code = function.__code__
+    if dis.opmap["STORE_GLOBAL"] in code.co_code[::2]:  # disassembling is slow
+        yield from (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_GLOBAL")
 
 
 def _run_at_import(
@@ -153,29 +173,22 @@ def _run_at_import(
             yield scope, node
 
 
-def _reads(uses: set[str], readers: set[str]) -> bool:
-    from_environment = not uses.isdisjoint(_VARIABLES) and not uses.isdisjoint({"environ", "getenv"})
-    calls = (name.removesuffix("()") for name in uses if name.endswith("()"))
-    return from_environment or any(name in readers or _GETTER.fullmatch(name.lstrip("_")) for name in calls)
-
-
-def _uses(node: ast.AST, *, bodies: bool = True) -> set[str]:
-    """The names and strings in ``node``. A name that is called is also there with ``()`` after it.
-
-    Without ``bodies``, those of functions are left out, since defining one does not run it.
-    """
-    uses, pending = set(), [node]
+def _asks(statement: ast.stmt, namespace: dict[str, Any]) -> bool:
+    """Whether running a statement asks for the rank. Defining a function evaluates only its defaults."""
+    names: set[str] = set()
+    pending: list[ast.AST] = [statement]
     while pending:
         node = pending.pop()
-        if not bodies and isinstance(node, (*_FUNCTIONS, ast.Lambda)):
-            pending.append(node.args)  # the default values
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
+            pending += filter(None, [*node.args.defaults, *node.args.kw_defaults])
             continue
         pending += ast.iter_child_nodes(node)
-        uses.add(f"{_name_of(node.func)}()" if isinstance(node, ast.Call) else _name_of(node))
-    return uses
-
-
-def _name_of(node: ast.AST) -> str:
-    if isinstance(node, ast.Constant):
-        return node.value if isinstance(node.value, str) else ""
-    return getattr(node, "id", None) or getattr(node, "attr", "")
+        if isinstance(node, ast.Call):
+            path = re.findall(r"\w+", ast.unparse(node.func))
+            if asks_directly(path[-1:]) or any(map(asks_for_rank, named_values(path, namespace))):
+                return True
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isupper():
+            names.add(node.value)
+        elif (name := getattr(node, "id", None) or getattr(node, "attr", None)) in ("environ", "getenv"):
+            names.add(name)
+    return asks_directly(names)

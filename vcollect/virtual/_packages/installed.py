@@ -3,35 +3,55 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import os
 import re
 import sys
 import sysconfig
-from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-_REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(.*)", re.MULTILINE)
 _TOP_LEVEL_NAME = re.compile(r"^(\w+)(?:/|\.py,)", re.MULTILINE)
 
 
+class _Distribution:
+    """Reads the files itself, since ``importlib.metadata`` would take seconds for a large environment."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.name = _normalized(folder.stem.partition("-")[0])
+
+    @functools.cached_property
+    def packages(self) -> set[str]:
+        listed = self._read("top_level.txt").split() or _TOP_LEVEL_NAME.findall(self._read("RECORD"))
+        # An editable install may list no package. That is then named as the distribution is.
+        return set(listed) - {"__pycache__"} or {self.name}
+
+    @functools.cached_property
+    def required(self) -> set[str]:
+        """The names of the distributions that this one requires without any of its extras."""
+        header = self._read("METADATA").partition("\n\n")[0]
+        lines = re.findall(r"^Requires-Dist: *(.*)", header, re.MULTILINE)
+        lines += f"\n{self._read('requires.txt')}".partition("\n[")[0].splitlines()  # that of an egg
+        names = (re.match(r"[\w.-]+", line) for line in lines if "extra" not in line.partition(";")[2])
+        return {_normalized(name[0]) for name in names if name}
+
+    def _read(self, name: str) -> str:
+        try:
+            return (self._folder / name).read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
+
+
 class Installed:
-    """An index of the distributions in some folders. A namespace package can belong to several."""
+    """An index of distributions. It reads only those that a question needs."""
 
-    def __init__(self, folders: list[str]) -> None:
+    def __init__(self, metadata_folders: Iterable[Path]) -> None:
         self._distributions: dict[str, _Distribution] = {}
-        self._providers: dict[str, set[str]] = defaultdict(set)
-        for found in importlib.metadata.distributions(path=folders):
-            distribution = _read(found)
-            # As for imports, the first one on the path counts.
-            if self._distributions.setdefault(distribution.name, distribution) is distribution:
-                for package in distribution.packages:
-                    self._providers[package].add(distribution.name)
-
-    def has_metadata(self, package: str) -> bool:
-        return package in self._providers
+        for distribution in map(_Distribution, metadata_folders):
+            self._distributions.setdefault(
+                distribution.name, distribution
+            )  # as for imports, the first counts
 
     def requirements(self, package: str) -> set[str]:
         """The packages that installing ``package`` brings along, directly or not."""
@@ -42,23 +62,23 @@ class Installed:
                 pending += self._distributions[name].required
         return {package for name in names for package in self._distributions[name].packages}
 
-    def has_torch_as_extra(self, package: str) -> bool:
-        return any("torch" in owner.extras for owner in self._owners(package))
-
     def dependents(self, package: str) -> set[str]:
         """The packages that require ``package`` directly."""
-        names = self._providers.get(package, set())
+        names = {owner.name for owner in self._owners(package)}
         users = (user for user in self._distributions.values() if not names.isdisjoint(user.required))
         return {package for user in users for package in user.packages}
 
     def _owners(self, package: str) -> list[_Distribution]:
-        return [self._distributions[name] for name in self._providers.get(package, ())]
+        """A namespace package, such as ``megatron``, can belong to several distributions."""
+        namesake = self._distributions.get(_normalized(package))
+        if namesake is not None and package in namesake.packages:
+            return [namesake]
+        return [each for each in self._distributions.values() if package in each.packages]
 
 
 def installed() -> Installed:
     """The index of ``sys.path``. It is built again only if a distribution has come or gone."""
-    listings = ((folder, _metadata_in(folder or ".")) for folder in sys.path)
-    return _index(tuple((folder, names) for folder, names in listings if names))
+    return _index(tuple((folder, name) for folder in sys.path for name in _metadata_in(folder or ".")))
 
 
 def holds_installed_code(folder: Path) -> bool:
@@ -71,43 +91,17 @@ def holds_installed_code(folder: Path) -> bool:
     )
 
 
-class _Distribution(NamedTuple):
-    name: str
-    packages: set[str]
-    required: set[str]
-    extras: set[str]
-
-
 @functools.lru_cache(maxsize=4)
-def _index(listings: tuple[tuple[str, frozenset[str]], ...]) -> Installed:
-    return Installed([folder for folder, _ in listings])
+def _index(listing: tuple[tuple[str, str], ...]) -> Installed:
+    return Installed(Path(folder, name).absolute() for folder, name in listing)
 
 
-def _metadata_in(folder: str | Path) -> frozenset[str]:
+def _metadata_in(folder: str | Path) -> list[str]:
     try:
         names = os.listdir(folder)  # noqa: PTH208
     except OSError:  # a zip file on the path, for example
-        return frozenset()
-    return frozenset(name for name in names if name.endswith((".dist-info", ".egg-info")))
-
-
-def _read(found: importlib.metadata.Distribution) -> _Distribution:
-    # The properties ``requires`` and ``files`` would take seconds for a large environment.
-    metadata = found.read_text("METADATA")
-    if metadata is None:  # an egg, whose requirements are in a file of another format
-        lines = [f"Requires-Dist: {requirement}" for requirement in found.requires or ()]
-        metadata = "\n".join([*lines, found.read_text("PKG-INFO") or ""])
-    header = metadata.partition("\n\n")[0]
-    named = re.search(r"^Name: *(\S+)", header, re.MULTILINE)
-    name = _normalized(named[1]) if named else ""
-    listed = found.read_text("top_level.txt") or ""
-    # An editable install may list no package. That is then named as the distribution is.
-    packages = listed.split() or _TOP_LEVEL_NAME.findall(found.read_text("RECORD") or "") or [name]
-    required: set[str] = set()
-    extras: set[str] = set()
-    for requirement, condition in _REQUIREMENT.findall(header):
-        (extras if "extra" in condition.partition(";")[2] else required).add(_normalized(requirement))
-    return _Distribution(name, set(packages) - {"__pycache__"}, required, extras)
+        return []
+    return [name for name in names if name.endswith((".dist-info", ".egg-info"))]
 
 
 def _normalized(name: str) -> str:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from .caches import CACHED_FUNCTION
+from .readers import names_in
 from .rule import ALWAYS_SHARED, PackageRule, is_source, places_of, top_level
 
 _TESTS = re.compile(r"(^|\.)(tests?|test_\w*|\w*_test|conftest)(\.|$)")
+# Code that uses one of these can import a package without naming it.
+_IMPORTS_ANYTHING = {"import_module", "__import__", "importorskip", "run_path", "run_module", "exec", "eval"}
 
 
 class Reach:
@@ -20,14 +23,18 @@ class Reach:
 
     Attributes:
         held: The isolated packages of which it came upon a module, a class, a function or an object.
-        imported: Those that the code names, as it does to import them.
+        imported: Those that the code may import.
         objects: The instances of their classes that it came upon.
+        cached: Their functions under ``lru_cache`` that it came upon.
+        namespaces: The globals of the caller's modules that it went through.
     """
 
     def __init__(self, fn: object, arguments: object, rule: PackageRule) -> None:
         self.held: set[str] = set()
         self.imported: set[str] = set()
         self.objects: list[object] = []
+        self.cached: list[Any] = []
+        self.namespaces: dict[int, dict[str, Any]] = {}
         self._rule = rule
         self._home = module_of(fn)
         self._isolated: dict[str, bool] = {}
@@ -71,6 +78,7 @@ class Reach:
             yield from self._used_by(value)
         elif issubclass(kind, ModuleType):
             if self._follows(vars(value).get("__name__", "")):
+                self.namespaces[id(vars(value))] = vars(value)
                 yield from (item for name, item in vars(value).items() if not name.startswith("__"))
         elif issubclass(kind, type):
             if self._follows(module_of(value)):
@@ -80,6 +88,8 @@ class Reach:
             self._follows(module)
             if any(self.is_isolated(module_of(base)) for base in kind.__mro__[:-1]):
                 self.objects.append(value)
+            if kind is CACHED_FUNCTION and self.is_isolated(module_of(value)):
+                self.cached.append(value)
             yield from gc.get_referents(value)
 
     def _used_by(self, function: FunctionType) -> Iterator[Any]:
@@ -87,7 +97,11 @@ class Reach:
         yield from (function.__defaults__, function.__kwdefaults__, function.__dict__, function.__closure__)
         namespace = function.__globals__
         if self._follows(namespace.get("__name__", "")):
-            for name in _names_in(function.__code__):
+            self.namespaces[id(namespace)] = namespace
+            names = names_in(function.__code__)
+            if not names.isdisjoint(_IMPORTS_ANYTHING):
+                self.imported |= self._rule.imported()
+            for name in names:
                 yield namespace.get(name)
                 # Any name may be that of an import, absolute or relative.
                 for module in (name, top_level(name), f"{namespace.get('__package__')}.{name}"):
@@ -114,11 +128,3 @@ def packages_used_by(module: object) -> set[str]:
 def module_of(definition: object) -> str:
     module = getattr(definition, "__module__", "")
     return module if isinstance(module, str) else ""
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    """The names that some code uses. Strings count, for ``import_module`` and ``importorskip``."""
-    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    strings = (constant for constant in code.co_consts if isinstance(constant, str))
-    return frozenset(code.co_names).union(strings, *nested)

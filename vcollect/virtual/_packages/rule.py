@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -11,16 +12,14 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from .installed import Installed, holds_installed_code, installed
+from .installed import holds_installed_code, installed
 
 # pytest tells outcomes by the classes of exceptions, and NumPy refuses to be imported twice.
 ALWAYS_SHARED = frozenset(
-    {"torch", "vcollect", "pytest_vcollect", "pytest", "_pytest", "numpy", *sys.stdlib_module_names}
+    {"torch", "torchgen", "functorch", "vcollect", "pytest_vcollect", "pytest", "_pytest", "numpy"}
+    | sys.stdlib_module_names
 )
-
-_IMPORTS_TORCH = re.compile(rb"import torch\b|from torch\b")
-_ASKS_FOR_RANK = re.compile(rb"get_rank\(|get_local_rank\(|RANK[\"']")
-_IS_TOLD_RANK = re.compile(rb"\.rank\b")
+_NOT_CODE = ("tests", "__pycache__", "include")
 
 
 class PackageRule:
@@ -55,6 +54,11 @@ class PackageRule:
             return False
         return package in self._isolate or _holds_rank_state(package, places_of(package))
 
+    def imported(self) -> set[str]:
+        """The isolated packages that are in ``sys.modules``."""
+        packages = {name for name in sys.modules.copy() if "." not in name} - ALWAYS_SHARED
+        return set(filter(self.isolates, packages))
+
 
 def top_level(name: str) -> str:
     return name.partition(".")[0]
@@ -75,43 +79,56 @@ def is_source(places: tuple[str, ...]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _holds_rank_state(package: str, places: tuple[str, ...]) -> bool:
-    if not places or _is_native(places[0]) or package == "__main__":
+    # An underscore marks `__main__`, and the hooks that installers leave in an environment.
+    if not places or _is_native(places[0]) or package.startswith("_") or package in ("test", "tests"):
+        return False
+    if is_source(places) and not Path(places[0]).is_dir():  # the caller's own file, such as a test's helper
         return False
     index = installed()
-    if not index.has_metadata(package):
-        if is_source(places):  # a checkout of a library, unless it is a single file such as a test's helper
-            return Path(places[0]).is_dir() and _mentions(places, _ASKS_FOR_RANK)
-        return _mentions(places, _IMPORTS_TORCH) or _mentions(places, _ASKS_FOR_RANK)
     if package in index.requirements("torch"):
         return False
     if "torch" in index.requirements(package):
         return True
-    if index.has_torch_as_extra(package):
-        # transformers does, and datasets does not. The latter could not be imported twice.
-        return _mentions(places, _ASKS_FOR_RANK)
-    return _keeps_rank_for_another(package, places, index)
+    # Many packages work with torch and do not require it. Of those, transformers asks for its rank. datasets
+    # does not, and could not be imported twice.
+    imports_torch = asks_for_rank = has_rank = False
+    for source in _sources(places):
+        imports_torch = imports_torch or b"import torch" in source or b"from torch" in source
+        asks_for_rank = asks_for_rank or _asks_for_rank(source)
+        has_rank = has_rank or bool(b"rank" in source and re.search(rb"[.\"']rank\b", source))
+        if imports_torch and asks_for_rank:
+            return True
+    if imports_torch or not (asks_for_rank or has_rank) or any(map(_is_native, _files(places))):
+        return False
+    # lightning_utilities keeps the rank for Lightning, though it knows nothing of torch.
+    return asks_for_rank or any("torch" in index.requirements(user) for user in index.dependents(package))
 
 
-def _keeps_rank_for_another(package: str, places: tuple[str, ...], index: Installed) -> bool:
-    """As lightning_utilities does for Lightning, though it knows nothing of torch."""
-    return (
-        any("torch" in index.requirements(dependent) for dependent in index.dependents(package))
-        and not any(map(_is_native, _files(places)))
-        and (_mentions(places, _IS_TOLD_RANK) or _mentions(places, _ASKS_FOR_RANK))
-    )
+def _asks_for_rank(source: bytes) -> bool:
+    if (
+        b"RANK" in source
+        and re.search(rb"[\"'](LOCAL_)?RANK[\"']", source)
+        and re.search(rb"environ\b|getenv", source)
+    ):
+        return True
+    return b"torch" in source and (b"get_rank(" in source or b"get_local_rank(" in source)
 
 
 def _is_native(file: str) -> bool:
     return file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
 
 
-def _mentions(places: tuple[str, ...], pattern: re.Pattern[bytes]) -> bool:
-    sources = (Path(file) for file in _files(places) if file.endswith(".py"))
-    return any(source.is_file() and pattern.search(source.read_bytes()) for source in sources)
+def _sources(places: tuple[str, ...]) -> Iterator[bytes]:
+    for file in _files(places):
+        if file.endswith(".py"):
+            with contextlib.suppress(OSError):  # inside a zip file, for example
+                yield Path(file).read_bytes()
 
 
 def _files(places: tuple[str, ...]) -> Iterator[str]:
     for place in places:
         yield place
-        for folder, _, names in os.walk(place):
+        for folder, folders, names in os.walk(place):
+            # The rest are data or tests, which can be most of the files.
+            folders[:] = [name for name in folders if name.isidentifier() and name not in _NOT_CODE]
             yield from (f"{folder}/{name}" for name in names)

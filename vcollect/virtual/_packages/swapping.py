@@ -1,29 +1,27 @@
 """Swaps the variables of packages at each hand-over, where ranks have to use the caller's import of them.
 
-The variables are whatever can be reached from the globals of the packages' modules and changed in place. A
-rank's state is kept as its changes to the caller's values, much as a forked process keeps only changed pages.
+A rank's state is kept as its changes to the caller's values, much as a forked process keeps only changed pages.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import importlib.abc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import CellType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._slot import Slot
-from .containers import Changes, Container, Containers, container_for
-from .fresh_start import CannotSwap, fresh_start, holds_rank, world_size_in
+from .caches import RankCaches, is_shared
+from .containers import Changes, Container
+from .fresh_start import fresh_start, holds_rank, world_size_in
 from .installed import installed
 from .reach import Reach, module_of
+from .refusal import CannotSwap
 from .rule import ALWAYS_SHARED, top_level
-
-_BUILT_IN = (dict, list, set, collections.deque, CellType)
-_NAMESPACES = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
+from .variables import Variables
 
 
 class _State(NamedTuple):
@@ -37,8 +35,9 @@ class Swapping(importlib.abc.MetaPathFinder):
 
     def __init__(self, reach: Reach, world_size: int) -> None:
         self._reach = reach
-        self._containers = Containers()
-        self._seen: dict[int, object] = {}
+        self._caches = RankCaches(reach.is_isolated, lambda: self._import_depth > 0)
+        self._variables = Variables(reach.is_isolated, self._caches)
+        self._containers = self._variables.containers
         self._modules: set[str] = set()
         self._steps: list[Callable[[], object]] = []
         self._installed = _State({}, None)
@@ -54,7 +53,11 @@ class Swapping(importlib.abc.MetaPathFinder):
                 reason = f"the function uses a {name} that was made before the run, for a world of {size}"
                 remedy = "Make that object, or the one that holds it, inside the function"
                 raise CannotSwap(module_of(type(value)), reason, remedy)
-        self._track_new_modules()
+        with contextlib.ExitStack() as on_refusal:
+            on_refusal.push(self._caches.undo)
+            self._track_new_modules()
+            self._replace_callers_cached_functions()
+            on_refusal.pop_all()
 
     def slot(self) -> Slot:
         return Slot(self._read, self._write, lambda callers, rank: _State({}, 0))
@@ -62,15 +65,26 @@ class Swapping(importlib.abc.MetaPathFinder):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         sys.meta_path.insert(0, self)
-        try:
+        with self._caches.undo as undo:
+            undo.callback(sys.meta_path.remove, self)
             yield
-        finally:
-            sys.meta_path.remove(self)
         if self._refusal:  # the program has caught it, as it may any failure of an import
             raise self._refusal
+        self._variables.check_the_unswapped()
 
     def _need(self, package: str) -> None:
         self._needed |= {package, *installed().requirements(package)}
+
+    def _replace_callers_cached_functions(self) -> None:
+        """The caller's globals can refer to those too, after `from package import function`."""
+        namespaces = self._reach.namespaces.values()
+        for cached in self._reach.cached:
+            in_globals = any(value is cached for namespace in namespaces for value in namespace.values())
+            if not in_globals and not is_shared(cached):
+                reason = f"the function holds {cached.__name__}, whose cache would serve all ranks"
+                raise CannotSwap(module_of(cached), reason, "Call it through its module")
+        for namespace in namespaces:
+            self._caches.replace_in(namespace)
 
     # Hand-overs
 
@@ -142,8 +156,6 @@ class Swapping(importlib.abc.MetaPathFinder):
             raise
         self._take_steps()
 
-    # Finding the variables
-
     def _track_new_modules(self) -> None:
         modules = {name: module for name, module in sys.modules.copy().items() if name not in self._modules}
         self._modules.update(modules)
@@ -153,37 +165,4 @@ class Swapping(importlib.abc.MetaPathFinder):
                 if obstacle and top_level(name) in self._needed:
                     raise CannotSwap(name, obstacle)
                 self._steps += steps
-                self._containers.extend(list(self._containers_in(module)))
-
-    def _containers_in(self, module: ModuleType) -> Iterator[Container]:
-        pending = [vars(module)]
-        while pending:
-            for storage in self._storages_of(pending.pop()):
-                if id(storage) not in self._seen:
-                    self._seen[id(storage)] = storage
-                    yield (container := container_for(storage))
-                    is_class = issubclass(type(storage), type)
-                    pending += (
-                        value
-                        for key, value in container.baseline.items()
-                        if not (type(key) is str and key.startswith("__"))
-                        and not (
-                            is_class and type(value) is FunctionType
-                        )  # methods are many, and hold no state
-                    )
-
-    def _storages_of(self, value: Any) -> list[Any]:
-        kind = type(value)  # ``isinstance`` would wake up proxies and lazy modules
-        if issubclass(kind, _BUILT_IN):
-            return [] if value is sys.modules or value is sys.path else [value]
-        if issubclass(kind, type):
-            return [value] if self._reach.is_isolated(module_of(value)) else []
-        if kind is FunctionType:
-            return (
-                [vars(value), *(value.__closure__ or ())] if self._reach.is_isolated(module_of(value)) else []
-            )
-        if self._reach.is_isolated(module_of(kind)) or (module_of(kind), kind.__name__) in _NAMESPACES:
-            with contextlib.suppress(AttributeError):
-                return [object.__getattribute__(value, "__dict__")]
-            return [value] if hasattr(kind, "__slots__") else []
-        return []
+                self._variables.add(module)

@@ -1,0 +1,105 @@
+"""Finds a package's variables: whatever can be reached from the globals of its modules and changed in place."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from .caches import CACHED_FUNCTION, RankCaches
+from .containers import Container, Containers, container_for
+from .fingerprints import fingerprint
+from .reach import module_of
+from .refusal import CannotSwap
+
+_BUILT_IN = (dict, list, set, collections.deque, CellType)
+_CONSTANTS = {str, int, float, bool, bytes, type(None)}
+_NAMESPACES = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
+_WEAK_TABLES = {("weakref", "WeakValueDictionary"), ("weakref", "WeakKeyDictionary")}
+
+
+class Variables:
+    """``is_isolated`` tells from the name of a module whether each rank has its own state of it."""
+
+    def __init__(self, is_isolated: Callable[[str], bool], caches: RankCaches) -> None:
+        self.containers = Containers()
+        self._is_isolated = is_isolated
+        self._caches = caches
+        # By id. The interpreter's own tables are not a package's state, though it can refer to them.
+        self._seen: dict[int, object] = {id(table): table for table in (sys.modules, sys.path, sys.meta_path)}
+        self._unswapped: list[tuple[str, object, object]] = []
+
+    def add(self, module: ModuleType) -> None:
+        self._caches.replace_in(vars(module))
+        self.containers.extend(list(self._containers_in(module)))
+
+    def check_the_unswapped(self) -> None:
+        """Raise if a rank has changed an object, such as a tensor, that all of them have had to share."""
+        for module, value, before in self._unswapped:
+            if fingerprint(value) != before:
+                reason = f"a rank has changed a {type(value).__name__} that {module} keeps"
+                raise CannotSwap(module, reason)
+
+    def _containers_in(self, module: ModuleType) -> Iterator[Container]:
+        pending: list[Any] = [vars(module)]
+        while pending:
+            value = pending.pop()
+            kind = type(value)  # ``isinstance`` would wake up proxies and lazy modules
+            if kind in _CONSTANTS or id(value) in self._seen:
+                continue
+            self._seen[id(value)] = value
+            if (before := fingerprint(value)) is not None:
+                self._unswapped.append((module.__name__, value, before))
+            pending += self._parts_of(value)
+            if self._is_container(value):
+                if issubclass(kind, type):
+                    self._caches.replace_in(value)
+                yield (container := container_for(value))
+                if not container.is_catalogue:
+                    pending += _state_in(container)
+
+    def _is_container(self, value: Any) -> bool:
+        kind = type(value)
+        if issubclass(kind, type):
+            return self._is_isolated(module_of(value))
+        has_slots = self._is_isolated(module_of(kind)) and "__slots__" in vars(kind)
+        return issubclass(kind, _BUILT_IN) or (has_slots and not issubclass(kind, tuple))
+
+    def _parts_of(self, value: Any) -> list[Any]:
+        """What ``value`` holds for good, as an object holds the dictionary of its attributes."""
+        kind = type(value)
+        if issubclass(kind, tuple):
+            return list(value)
+        if kind is FunctionType:
+            return [vars(value), *(value.__closure__ or ())] if self._is_isolated(module_of(value)) else []
+        if kind is CACHED_FUNCTION and self._is_isolated(module_of(value)):
+            return _results_in(value)
+        name = module_of(kind), kind.__name__
+        if name in _WEAK_TABLES:
+            return [value.data]
+        if not issubclass(kind, type) and (self._is_isolated(module_of(kind)) or name in _NAMESPACES):
+            with contextlib.suppress(AttributeError):
+                return [object.__getattribute__(value, "__dict__")]
+        return []
+
+
+def _state_in(container: Container) -> Iterator[Any]:
+    is_class = issubclass(type(container.storage), type)
+    for key, value in container.baseline.items():
+        is_special = type(key) is str and key.startswith("__") and key.endswith("__")
+        is_method = is_class and type(value) is FunctionType  # they are many, and hold no state
+        if not (is_special or is_method):
+            yield value
+
+
+def _results_in(cached: Any) -> list[Any]:
+    """The results that a cached function keeps, among other things. Only the garbage collector can list them."""
+    parts = [part for part in gc.get_referents(cached) if part is not vars(cached)]
+    tables = [part for part in parts if type(part) is dict and len(part) == cached.cache_info().currsize]
+    # Without a size limit, the results are the values of one table. With a limit, they are referents.
+    table = tables[0] if cached.cache_parameters()["maxsize"] is None else tables[-1]
+    return [*table.values(), *(part for part in parts if part is not table)]
