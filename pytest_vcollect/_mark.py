@@ -66,7 +66,7 @@ def timeout_of(item: pytest.Item) -> float | None:
 
 
 def packages_of(item: pytest.Item) -> dict[str, Any]:
-    """The options ``isolate`` and ``share``, each from the closest mark that has it. Virtual ranks check them."""
+    """The options ``isolate`` and ``share``, each from the closest mark that has it."""
     marks = reversed(list(item.iter_markers("ranks")))
     return {name: mark.kwargs[name] for mark in marks for name in ("isolate", "share") if name in mark.kwargs}
 

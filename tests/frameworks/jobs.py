@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import torch
-from real_ranks import FORK, RENDEZVOUS, kill_tree
+from real_ranks import _FORK, _RENDEZVOUS, _kill_tree
 
 import vcollect as vc
 from vcollect._cli import main
@@ -32,7 +32,7 @@ _context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.r
 
 def torchrun(program, folder):
     importlib.import_module("torch.distributed.run").main(
-        ["--nproc-per-node=2", *RENDEZVOUS, *FORK, str(PROGRAMS / f"{program}.py"), str(folder)]
+        ["--nproc-per-node=2", *_RENDEZVOUS, *_FORK, str(PROGRAMS / f"{program}.py"), str(folder)]
     )
 
 
@@ -54,7 +54,7 @@ def results_of(launcher, program, folder):
 
 
 def in_new_process(fn, *arguments):
-    """Call `fn(*arguments)`, of which the last is a folder for the job's files. Returns what it has printed."""
+    """Call `fn(*arguments)`, of which the last is a folder for the job's files. Returns its output."""
     folder = arguments[-1]
     folder.mkdir(exist_ok=True)
     log = folder / "log"
@@ -64,7 +64,7 @@ def in_new_process(fn, *arguments):
         process.join(TIMEOUT)
     finally:
         if process.is_alive():
-            kill_tree(process.pid)
+            _kill_tree(process.pid)
     assert process.exitcode == 0, log.read_text()
     return log.read_text()
 

@@ -1,7 +1,7 @@
 """What the programs in this folder share.
 
-Each program has a `train(folder)` that returns what its rank has observed. Run as a script, with the folder as
-its argument, it saves that. None knows of vcollect.
+Each program has a `train(folder)` that returns what its rank has observed. Run as a script, with the folder
+as its argument, it saves that. None knows of vcollect.
 """
 
 import os
@@ -30,7 +30,7 @@ def files_in(folder):
 
 
 def regression():
-    """A model with dropout, so that each rank's generator matters, and 14 samples, which leave a short batch."""
+    """A model with dropout, so that each rank's generator matters. The 14 samples leave a short batch."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(0.25), torch.nn.Linear(8, 1))
     return model, torch.utils.data.TensorDataset(torch.randn(14, 3), torch.randn(14, 1))

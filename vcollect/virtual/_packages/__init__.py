@@ -4,8 +4,8 @@
 
 - `copies`: each rank imports the package afresh, as a real process would.
 - `swapping`: the ranks use the caller's import, and its variables are swapped at each hand-over. This is for
-  a function that uses a package which the caller has imported, since the caller's classes, objects and patches
-  would not work with another copy.
+  a function that uses a package which the caller has imported, since the caller's classes, objects and
+  patches would not work with another copy.
 """
 
 from __future__ import annotations

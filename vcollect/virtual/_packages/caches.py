@@ -1,4 +1,4 @@
-"""Gives each rank its own cache for a function under ``functools.lru_cache``, whose entries cannot be swapped."""
+"""Gives each rank its own cache for a function under ``lru_cache``, whose entries cannot be swapped."""
 
 from __future__ import annotations
 

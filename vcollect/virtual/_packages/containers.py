@@ -65,8 +65,11 @@ class Container:
 
 
 def _is_names(value: Any) -> bool:
-    items = value if type(value) in (list, tuple, set) and value else [value]
-    return all(item is None or type(item) is str for item in items)
+    if type(value) is dict:
+        return all(map(_is_names, value.values()))
+    if type(value) in (list, tuple, set, frozenset):
+        return all(map(_is_names, value))
+    return value is None or type(value) is str
 
 
 class _Class(Container):

@@ -140,8 +140,8 @@ class Copies(importlib.abc.MetaPathFinder):
         importing = [frame.f_globals for frame in frames if frame.f_code.co_name == "<module>"]
         if importing and (package := top_level(importing[-1].get("__name__", ""))) in self._libraries:
             vars(error).setdefault("__notes__", []).append(
-                f"Each virtual rank imports its own copy of {package}. If that package cannot be imported twice "
-                f"in a process, and holds nothing that depends on the rank, use share=[{package!r}] or "
+                f"Each virtual rank imports its own copy of {package}. If that package cannot be imported "
+                f"twice in a process, and holds nothing that depends on the rank, use share=[{package!r}] or "
                 f"--share {package}"
             )
 

@@ -17,6 +17,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch.distributed as dist
+
 from .readers import asks_directly, asks_for_rank, named_values
 
 Step = Callable[[], object]
@@ -72,15 +74,19 @@ def _fields_of(value: Any) -> dict[Any, Any]:
 
 def _resets(module: ModuleType, source: _Source) -> Iterator[Step]:
     """Steps that put back the declared values of variables in which the caller's own calls left a rank."""
-    namespace = vars(module)
+    namespace, callers_rank = vars(module), dist.get_rank() if dist.is_initialized() else 0
     for (*scope, name), declared in source.variables.items():
         owner = namespace.get(scope[0]) if scope else module
         value = getattr(owner, "__dict__", {}).get(name)
-        if name not in source.set_from_rank and not holds_rank({name: value}) and not holds_rank(value):
+        # Other numbers are not ranks of processes. LoRA has a rank too.
+        in_fields = _number_named(_RANK, value) == callers_rank
+        if not (
+            in_fields or name in source.set_from_rank or _number_named(_RANK, {name: value}) == callers_rank
+        ):
             continue
         if isinstance(declared, ast.Constant):
             yield functools.partial(setattr, owner, name, declared.value)
-        elif holds_rank(value) and not isinstance(declared, (ast.Name, ast.Attribute)):
+        elif in_fields and not isinstance(declared, (ast.Name, ast.Attribute)):
             # Accelerate's `PartialState._shared_state` is one. Others refer to it, so it is changed in place.
             code = compile(ast.Expression(declared), source.file, "eval")
             yield functools.partial(_refill, _fields_of(value), code, namespace, owner)
@@ -103,7 +109,7 @@ class _Source(NamedTuple):
     file: str
     # The expression that each (global,) and each (class, attribute) starts as.
     variables: dict[tuple[str, ...], ast.expr]
-    # The globals and attributes that are assigned to by functions which ask for the rank.
+    # The globals that are assigned to by functions which ask for the rank.
     set_from_rank: set[str]
     asks_at_import: list[ast.stmt]
 
@@ -123,8 +129,10 @@ def _read_source(namespace: dict[str, Any]) -> _Source:
         text = Path(file).read_text(encoding="utf-8-sig", errors="replace") if file.endswith(".py") else ""
     except OSError:  # inside a zip file, for example
         text = ""
-    # Parsing is slow, and most modules neither speak of ranks nor have a function or a class that asks.
-    if not re.search("rank|RANK|WORLD_SIZE|world_size", text) and not (text and _has_a_reader(namespace)):
+    # Parsing is slow, and most modules neither ask for the rank nor have a function that does.
+    if not re.search(r"RANK|WORLD_SIZE|rank\(|world_size\(", text) and not (
+        text and _has_a_reader(namespace)
+    ):
         return _Source(file, {}, set(), [])
     at_import = list(_run_at_import(ast.parse(text, file).body))
     readers = list(filter(asks_for_rank, _functions_defined_in(namespace)))

@@ -1,6 +1,6 @@
 """Swaps the variables of packages at each hand-over, where ranks have to use the caller's import of them.
 
-A rank's state is kept as its changes to the caller's values, much as a forked process keeps only changed pages.
+A rank's state is kept as its changes to the caller's values, as a forked process keeps only changed pages.
 """
 
 from __future__ import annotations
@@ -132,7 +132,7 @@ class Swapping(importlib.abc.MetaPathFinder):
 
     @contextlib.contextmanager
     def _for_all_ranks(self, name: str) -> Iterator[None]:
-        """A module is imported only once, so what that changes, such as a registry, goes into the baseline."""
+        """A module is imported only once, so what that changes, such as a registry, is for all ranks."""
         before = self._containers.changes()
         self._import_depth += 1
         try:

@@ -1,4 +1,4 @@
-"""Finds a package's variables: whatever can be reached from the globals of its modules and changed in place."""
+"""Finds a package's variables: whatever can be reached from its modules' globals and changed in place."""
 
 from __future__ import annotations
 
@@ -59,8 +59,7 @@ class Variables:
                 if issubclass(kind, type):
                     self._caches.replace_in(value)
                 yield (container := container_for(value))
-                if not container.is_catalogue:
-                    pending += _state_in(container)
+                pending += _state_in(container)
 
     def _is_container(self, value: Any) -> bool:
         kind = type(value)
@@ -92,14 +91,14 @@ def _state_in(container: Container) -> Iterator[Any]:
     for key, value in container.baseline.items():
         is_special = type(key) is str and key.startswith("__") and key.endswith("__")
         is_method = is_class and type(value) is FunctionType  # they are many, and hold no state
-        if not (is_special or is_method):
+        is_names = container.is_catalogue and bool(value)
+        if not (is_special or is_method or is_names):
             yield value
 
 
 def _results_in(cached: Any) -> list[Any]:
-    """The results that a cached function keeps, among other things. Only the garbage collector can list them."""
+    """What a cached function refers to, its results included. Only the garbage collector can list those."""
     parts = [part for part in gc.get_referents(cached) if part is not vars(cached)]
-    tables = [part for part in parts if type(part) is dict and len(part) == cached.cache_info().currsize]
-    # Without a size limit, the results are the values of one table. With a limit, they are referents.
-    table = tables[0] if cached.cache_parameters()["maxsize"] is None else tables[-1]
+    # The cache's own table must not be swapped. With a size limit, the results come before it.
+    table = [part for part in parts if type(part) is dict][-1]
     return [*table.values(), *(part for part in parts if part is not table)]
