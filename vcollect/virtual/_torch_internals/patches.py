@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from . import creation
 from .dynamo import force_eager
 from .identity import Identity, on_ranks
 from .names import c10d, private, require
+from .operators import RankOperators
 from .profiler import OneProfiler
 from .threads import registry, resolve_group
 
@@ -22,9 +23,10 @@ from .threads import registry, resolve_group
 @contextlib.contextmanager
 def virtualized() -> Iterator[None]:
     """Patch torch so that, on the thread of a rank, every process group that it creates is virtual."""
-    profiler = OneProfiler()
+    profiler, operators = OneProfiler(), RankOperators()
     with contextlib.ExitStack() as undo:
-        for owner, name, replacement in (
+        undo.callback(operators.close)
+        patches: list[tuple[Any, str, Callable[..., Any]]] = [
             (c10d, "rendezvous", creation.rendezvous),
             (sys.modules["torch.distributed.rendezvous"], "_rendezvous_helper", creation.direct_rendezvous),
             (c10d, "_resolve_process_group", resolve_group),
@@ -39,7 +41,9 @@ def virtualized() -> Iterator[None]:
             (torch.autograd.profiler, "_enable_profiler", profiler.claim),
             (torch.autograd.profiler, "_disable_profiler", profiler.release),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
-        ):
+            *operators.patches(),
+        ]
+        for owner, name, replacement in patches:
             original = require(owner, name)
             undo.callback(setattr, owner, name, original)
             setattr(owner, name, on_ranks(replacement, original))
