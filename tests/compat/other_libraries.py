@@ -3,23 +3,11 @@
 Each run_*.py runs a library beside the manual's recipe and saves the results, which the tests compare.
 """
 
-import importlib.util
-import os
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from real_ranks import run_launcher, torchrun
-
-
-def require(*modules: str) -> None:
-    """Skips the test if a module is missing, or fails it if VCOLLECT_TEST_REQUIRE lists that module."""
-    missing = [module for module in modules if importlib.util.find_spec(module) is None]
-    if required := set(missing) & set(os.environ.get("VCOLLECT_TEST_REQUIRE", "").split(",")):
-        pytest.fail(f"VCOLLECT_TEST_REQUIRE lists {', '.join(sorted(required))}, which is not installed")
-    if missing:
-        pytest.skip(f"needs {', '.join(missing)}")
 
 
 def results_of(program: str, folder: Path, ranks: int) -> list[dict]:

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from harness import assert_value
-from other_libraries import require, results_of
+from libraries import require
+from other_libraries import results_of
 
 import vcollect as vc
 

@@ -5,7 +5,8 @@ import importlib.metadata
 import pytest
 import torch
 from harness import assert_value
-from other_libraries import require, results_of
+from libraries import require
+from other_libraries import results_of
 
 
 @pytest.fixture(scope="module")

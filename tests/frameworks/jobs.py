@@ -10,6 +10,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from real_ranks import _FORK, _RENDEZVOUS, _kill_tree
 
@@ -25,9 +26,19 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",  # Megatron would spend most of the test compiling
 }
 TIMEOUT = 300
+_MARKED_TEST = """
+import pathlib, pytest, torch
+from {program} import train
+
+@pytest.mark.ranks(2)
+def test_program(tmp_path):
+    torch.save(train(tmp_path), pathlib.Path(__file__).with_name(f"{{torch.distributed.get_rank()}}.pt"))
+"""
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.run"])
+_context.set_forkserver_preload(
+    [__name__, "torch._dynamo", "torch.distributed.run", "torch.distributed.tensor"]
+)
 
 
 def torchrun(program, folder):
@@ -45,6 +56,20 @@ def virtual_run(program, folder):
     train = importlib.import_module(program).train
     for rank, observed in enumerate(vc.virtual.run(train, 2, args=(folder / "out",))):
         torch.save(observed, folder / f"{rank}.pt")
+
+
+def importing_on_each_rank(program, folder):
+    def train():
+        observed = importlib.import_module(program).train(folder / "out")
+        torch.save(observed, folder / f"{os.environ['RANK']}.pt")
+
+    vc.virtual.run(train, 2)
+
+
+def marked_test(program, folder):
+    (folder / "test_program.py").write_text(_MARKED_TEST.format(program=program))
+    options = ["-p", "pytest_vcollect", "-p", "no:cacheprovider", "--assert=plain"]
+    sys.exit(pytest.main([*options, "--rootdir", str(folder), str(folder)]))
 
 
 def results_of(launcher, program, folder):

@@ -34,6 +34,7 @@ def observe(make_trainer, folder):
     resumed.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
     return {
         "rank": trainer.args.process_index,
+        "device": str(trainer.model.device),
         "losses": torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry]),
         "evaluation": torch.tensor(evaluation["eval_loss"]),
         "weights": weights(trainer.model),

@@ -159,14 +159,14 @@ class _Batch:
         self.containers = containers
         self._catalogues = [each.storage for each in containers if each.is_catalogue]
         self._views = [view for each in containers if not each.is_catalogue for view in each.views()]
+        self._views.append([object()])  # marks the end, so that a change of length is a difference too
         self._lengths = list(map(len, self._catalogues))
         self._contents = list(itertools.chain.from_iterable(self._views))
 
     def has_changed(self) -> bool:
-        contents = list(itertools.chain.from_iterable(self._views))
+        contents = itertools.chain.from_iterable(self._views)
         return (
-            len(contents) != len(self._contents)
-            or any(map(operator.is_not, contents, self._contents))
+            any(map(operator.is_not, contents, self._contents))
             or list(map(len, self._catalogues)) != self._lengths
         )
 

@@ -71,6 +71,17 @@ def places_of(package: str) -> tuple[str, ...]:
     return tuple(namespace.get("__path__") or filter(None, [namespace.get("__file__")]))
 
 
+def may_import(package: str, other: str) -> bool:
+    """Whether one imported package requires another, or has a statement that imports it."""
+    return other in installed().requirements(package) or _imports(places_of(package), other)
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(places: tuple[str, ...], package: str) -> bool:
+    statements = f"import {package}".encode(), f"from {package}".encode()
+    return any(statement in source for source in _sources(places) for statement in statements)
+
+
 @functools.lru_cache(maxsize=1024)
 def is_source(places: tuple[str, ...]) -> bool:
     """Whether a package comes from a folder of source files, as an editable install does too."""

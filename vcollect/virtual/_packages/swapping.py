@@ -17,10 +17,9 @@ from .._slot import Slot
 from .caches import RankCaches, is_shared
 from .containers import Changes, Container
 from .fresh_start import fresh_start, holds_rank, world_size_in
-from .installed import installed
 from .reach import Reach, module_of
 from .refusal import CannotSwap
-from .rule import ALWAYS_SHARED, top_level
+from .rule import ALWAYS_SHARED, may_import, top_level
 from .variables import Variables
 
 
@@ -43,10 +42,7 @@ class Swapping(importlib.abc.MetaPathFinder):
         self._installed = _State({}, None)
         self._import_depth = 0
         self._refusal: CannotSwap | None = None
-        # An obstacle in another package does not count: the function has no need of that one.
-        self._needed: set[str] = set()
-        for package in reach.held | reach.imported:
-            self._need(package)
+        self._used = reach.held | reach.imported
         for value in reach.objects:
             if holds_rank(value) and (size := world_size_in(value)) not in (None, world_size):
                 name = type(value).__name__
@@ -72,8 +68,19 @@ class Swapping(importlib.abc.MetaPathFinder):
             raise self._refusal
         self._variables.check_the_unswapped()
 
-    def _need(self, package: str) -> None:
-        self._needed |= {package, *installed().requirements(package)}
+    def _needs(self, package: str) -> bool:
+        """Whether the function can get to a package, through those that it uses."""
+        pending, others = (
+            list(self._used),
+            set(map(top_level, filter(self._reach.is_isolated, self._modules))),
+        )
+        while pending:
+            if (user := pending.pop()) == package:
+                return True
+            found = {other for other in others if may_import(user, other)}
+            others -= found
+            pending += found
+        return False
 
     def _replace_callers_cached_functions(self) -> None:
         """The caller's globals can refer to those too, after `from package import function`."""
@@ -145,11 +152,9 @@ class Swapping(importlib.abc.MetaPathFinder):
                 new = {key: item for key, item in changes.items() if earlier.get(key, self) is not item}
                 if holds_rank(new) and not self._reach.is_isolated(name):
                     reason = f"{name} sets it up when it is imported, which only one rank does"
-                    raise CannotSwap(
-                        min(self._reach.held | self._reach.imported), reason, "Do that in a function"
-                    )
+                    raise CannotSwap(self._variables.modules[container], reason, "Do that in a function")
                 container.add_to_baseline(new)
-            self._need(top_level(name))
+            self._used.add(top_level(name))
             self._track_new_modules()
         except CannotSwap as refusal:
             self._refusal = refusal
@@ -162,7 +167,7 @@ class Swapping(importlib.abc.MetaPathFinder):
         for name, module in modules.items():
             if issubclass(type(module), ModuleType) and self._reach.is_isolated(name):
                 steps, obstacle = fresh_start(module)
-                if obstacle and top_level(name) in self._needed:
+                if obstacle and self._needs(top_level(name)):
                     raise CannotSwap(name, obstacle)
                 self._steps += steps
                 self._variables.add(module)

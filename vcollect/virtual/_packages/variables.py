@@ -27,6 +27,7 @@ class Variables:
 
     def __init__(self, is_isolated: Callable[[str], bool], caches: RankCaches) -> None:
         self.containers = Containers()
+        self.modules: dict[Container, str] = {}  # through which each was found
         self._is_isolated = is_isolated
         self._caches = caches
         # By id. The interpreter's own tables are not a package's state, though it can refer to them.
@@ -35,7 +36,9 @@ class Variables:
 
     def add(self, module: ModuleType) -> None:
         self._caches.replace_in(vars(module))
-        self.containers.extend(list(self._containers_in(module)))
+        containers = list(self._containers_in(module))
+        self.containers.extend(containers)
+        self.modules.update(dict.fromkeys(containers, module.__name__))
 
     def check_the_unswapped(self) -> None:
         """Raise if a rank has changed an object, such as a tensor, that all of them have had to share."""
