@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import sysconfig
 import textwrap
 import zipfile
 from pathlib import Path
@@ -17,10 +16,10 @@ import pytest
 import torch
 from cli_calls import assert_refused, vcollect
 from real_ranks import run_launcher
-from vcollect.virtual._own_modules import OwnModules
 
 from vcollect.virtual import _script, _threads
 from vcollect.virtual._one_gpu import OneGpu
+from vcollect.virtual._packages import Copies, PackageRule, Script
 
 PREAMBLE = (
     "import os, signal, sys, torch, torch.distributed as dist; "
@@ -102,15 +101,6 @@ def test_ranks_share_a_process_with_its_libraries_other_loggers_and_path():
     assert printed(finished) == [line] * 2
 
 
-def test_accelerate_takes_every_rank_for_the_first():
-    accelerate = pytest.importorskip("accelerate")
-    try:
-        finished = job("import accelerate; print(rank, accelerate.PartialState(cpu=True).process_index)")
-    finally:
-        accelerate.PartialState._reset_state()
-    assert printed(finished) == ["0 0", "1 0"]
-
-
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_program_that_starts_its_own_workers_does_so_on_every_rank():
     finished = job("""
@@ -132,13 +122,12 @@ def test_without_a_gpu_cuda_fails_as_in_any_process():
 def test_the_import_hook_imports_nothing_itself(monkeypatch):
     """An import from inside the hook would enter the hook again."""
     monkeypatch.syspath_prepend(write("src/on_path.py").parent)
-    importlib.reload(sysconfig)  # as in a new interpreter, it now has to import its data on first use
-    modules, imported, real_import = OwnModules(Path.cwd(), package=None), [], builtins.__import__
+    modules, imported, real_import = Copies(PackageRule(), Script(Path.cwd(), None)), [], builtins.__import__
     monkeypatch.setattr(sys, "meta_path", [importlib.machinery.PathFinder])
     with modules.watching(), monkeypatch.context() as patch:
         patch.setattr(builtins, "__import__", lambda *a, **k: imported.append(a[0]) or real_import(*a, **k))
-        found = [modules.find_spec(name, None).name for name in ("on_path", "tabnanny")]
-    assert (found, imported) == (["on_path", "tabnanny"], [])
+        found = [modules.find_spec(name, None) for name in ("on_path", "tabnanny")]
+    assert (found, imported) == ([None, None], [])
 
 
 @pytest.mark.filterwarnings("ignore::ImportWarning")

@@ -4,6 +4,7 @@ Every job is a new process, since the libraries keep global state. To save the s
 import, it is a fork of a server that has imported torch, but none of the libraries under test.
 """
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -35,10 +36,13 @@ def test_program(tmp_path):
     torch.save(train(tmp_path), pathlib.Path(__file__).with_name(f"{{torch.distributed.get_rank()}}.pt"))
 """
 
+# None of these keeps a rank. One that is not installed is passed over.
+_PRELOADED = [
+    *("torch._dynamo", "torch.distributed.run", "torch.distributed.tensor", "torch.distributed.checkpoint"),
+    *("huggingface_hub.hf_api", "jinja2", "matplotlib.pyplot", "pandas", "pytest", "rich.console", "yaml"),
+]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [__name__, "torch._dynamo", "torch.distributed.run", "torch.distributed.tensor"]
-)
+_context.set_forkserver_preload([__name__, *_PRELOADED])
 
 
 def torchrun(program, folder):
@@ -102,4 +106,5 @@ def _start(log, fn, arguments):
     os.chdir(log.parent)
     sys.path.insert(0, str(PROGRAMS))
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would go through all of torch
     fn(*arguments)

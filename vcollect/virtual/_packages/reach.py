@@ -36,7 +36,8 @@ class Reach:
         self.cached: list[Any] = []
         self.namespaces: dict[int, dict[str, Any]] = {}
         self._rule = rule
-        self._home = module_of(fn)
+        home = module_of(fn)
+        self._home = home if is_source(places_of(top_level(home))) else None
         self._isolated: dict[str, bool] = {}
         self._followed: dict[str, bool] = {}
         pending, seen = [fn, arguments], {}
@@ -52,7 +53,7 @@ class Reach:
         return self._isolated[module]
 
     def _is_callers(self, module: str) -> bool:
-        """The function's module and those of tests keep their globals shared, even in an isolated package."""
+        """Tests and the function's source file keep their globals shared, even in an isolated package."""
         return module == self._home or bool(_TESTS.search(module))
 
     def _follows(self, module: str) -> bool:
