@@ -35,9 +35,12 @@ class RankCaches:
 
     def replace_in(self, namespace: dict[str, Any] | type) -> None:
         """``namespace`` is a class, or the globals of a module."""
-        is_class = isinstance(namespace, type)
-        assign = functools.partial(type.__setattr__ if is_class else dict.__setitem__, namespace)
-        for name, member in list((vars(namespace) if isinstance(namespace, type) else namespace).items()):
+        assign: Callable[[str, Any], None]
+        if isinstance(namespace, type):
+            members, assign = dict(vars(namespace)), functools.partial(type.__setattr__, namespace)
+        else:
+            members, assign = dict(namespace), namespace.__setitem__
+        for name, member in members.items():
             is_bound = type(member) in (staticmethod, classmethod)
             cached = member.__func__ if is_bound else member
             if (

@@ -18,6 +18,7 @@ from .._scheduler import owning_rank
 from .._slot import Slot
 from .native import keep_native_modules
 from .reach import packages_used_by
+from .repeated_imports import RepeatedImports
 from .rule import ALWAYS_SHARED, PackageRule, is_source, places_of, top_level
 
 # A rank's entries in each of the tables that are keyed by the name of a module.
@@ -106,6 +107,7 @@ class Copies(importlib.abc.MetaPathFinder):
                 self._shared.add(package)
         self._find_entries()
         self._write([])
+        self._undo.enter_context(RepeatedImports().made_cheap())
         self._undo.callback(lambda: self._write([self._own_part(table) for table in callers]))
 
     def _is_scripts_own(self, package: str) -> bool:
