@@ -8,24 +8,27 @@ import sys
 
 import pytest
 
-from pytest_vcollect import _mark, _real, _virtual
+from pytest_vcollect import _mark, _real, _schedules, _virtual
 
 __all__: list[str] = []
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("vcollect").addoption(
-        "--real-ranks", action="store_true", help="run the tests marked `ranks` in real processes"
-    )
+    add = parser.getgroup("vcollect").addoption
+    add("--real-ranks", action="store_true", help="run the tests marked `ranks` in real processes")
+    add("--rank-schedules", metavar="N", type=int, help="run each marked test under the schedules 0 to N-1")
+    add("--rank-schedule", metavar="SEED", type=int, help="run the marked tests under this one schedule")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _schedules.check_options(config)
     config.addinivalue_line("markers", _mark.HELP)
     config.pluginmanager.register(_real.Runner() if config.option.real_ranks else _virtual, _mark.RUNNER)
 
 
 @pytest.hookimpl(trylast=True)  # so that the number of ranks ends the test's id
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    _schedules.parametrize(metafunc)
     _mark.parametrize(metafunc)
 
 

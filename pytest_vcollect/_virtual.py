@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_vcollect import _mark
+from pytest_vcollect import _mark, _schedules
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -42,7 +42,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
         try:
             with _environment_patches_dropped(pyfuncitem):
                 timeout, packages = _mark.timeout_of(pyfuncitem), _mark.packages_of(pyfuncitem)
-                virtual.run(program, world.size, timeout=timeout, **packages)
+                virtual.run(
+                    program, world.size, timeout=timeout, schedule=_schedules.seed_of(pyfuncitem), **packages
+                )
         except (virtual.CollectiveMismatch, virtual.Deadlock) as fault:
             if not (skips and isinstance(fault, virtual.Deadlock)):  # ranks may wait for one that skipped
                 # The message has each rank's line. The traceback has only the scheduler's.

@@ -8,7 +8,7 @@ import torch
 
 from . import _faults, _torch_internals
 from ._agreement import Channel
-from ._collectives import Share, Tensors
+from ._collectives import Share
 from ._parcel import Parcel
 from ._scheduler import Rank
 
@@ -25,24 +25,36 @@ class Call:
         # For a receive, the sender's rank within the group.
         self.source: int | None = None
         self.matched = False
-        with _torch_internals.Unobserved():
-            self.sent = Parcel([t.clone(memory_format=torch.contiguous_format) for t in share.inputs])
+        # The killed rank that this call would have had to wait for.
+        self.lost_peer: int | None = None
+        self.is_fake = _torch_internals.any_is_fake(share.inputs, share.outputs)
+        self.sent = _NOTHING
+        if not self.is_fake:
+            with _torch_internals.Unobserved():
+                self.sent = Parcel([t.clone(memory_format=torch.contiguous_format) for t in share.inputs])
         self._results: Parcel | None = None
 
     def __str__(self) -> str:
         return self.share.description.on(self.channel, self.site)
 
     def complete(self, results: Parcel | None) -> None:
-        """Hand over the values of the outputs, and wake the rank if it waits for them."""
+        """Hand over the values of the outputs, if there are any, and wake the rank if it waits for them."""
         self._results, self.matched = results, True
         self.rank.wake(self)
 
+    def give_up(self, lost_peer: int) -> None:
+        """End the call without results."""
+        self.lost_peer, self.sent = lost_peer, _NOTHING
+        self.complete(None)
+
     def deliver(self) -> None:
         """Write the outputs of a matched call, on the current stream, and let go of the copies."""
-        values: Tensors = () if self._results is None else self._results.open()
-        self._results, self.sent = None, _NOTHING
+        results, self._results, self.sent = self._results, None, _NOTHING
+        if results is None or self.is_fake:
+            _torch_internals.forget_values(self.share.outputs)
+            return
         with _torch_internals.Unobserved():
-            for output, value in zip(self.share.outputs, values, strict=True):
+            for output, value in zip(self.share.outputs, results.open(), strict=True):
                 # Real backends write behind autograd's back. ``data`` likewise leaves the version alone.
                 output.data.copy_(value if value.shape == output.shape else value.view(output.shape))
 

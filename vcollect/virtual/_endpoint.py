@@ -22,7 +22,10 @@ from ._scheduler import Rank, owning_rank
 class Endpoint:
     """What all the process groups of one rank share."""
 
-    def __init__(self, rank: Rank, matcher: Matcher) -> None:
+    def __init__(self, rank: Rank, matcher: Matcher, fatal_collective: int | None = None) -> None:
+        """The rank is killed as it enters the collective with the number ``fatal_collective``."""
+        self.collectives = 0
+        self._fatal_collective = fatal_collective
         self.rank = rank
         self.matcher = matcher
         self.closed = False
@@ -37,14 +40,19 @@ class Endpoint:
         self.matcher.check_members(self.rank, self._worlds, channel)
         return channel
 
-    def start(self, channel: Channel, share: Share, route: Route | None = None) -> Call:
+    def start(self, channel: Channel, rank_in_group: int, share: Share, route: Route | None = None) -> Call:
         """Begin a collective, or a message if it has a route, without blocking. The inputs are read now."""
         self._check_caller()
         self.rank.store_polls.clear()
         call = Call(self.rank, channel, share)
+        if route is None:
+            self.collectives += 1
+            if self.collectives == self._fatal_collective:
+                with self.rank.exclusively():
+                    self.matcher.lose(self.rank.index)
+                self.rank.die(call.site)
         _hazards.check_arguments(call)
-        subject = share.subject or share.inputs or share.outputs
-        _trace.note(self.rank.index, share.name, channel.members, subject, call.site)
+        _trace.note(call, rank_in_group)
         self._outstanding[call] = _hazards.InputWatch(call, overlaps=bool(self._outstanding))
         with self.rank.exclusively():
             self.matcher.post(call, route)
@@ -52,8 +60,15 @@ class Endpoint:
 
     def wait(self, call: Call) -> None:
         """Block until ``call`` is matched, and write its outputs."""
-        if call not in self._outstanding:
-            return
+        if call in self._outstanding:
+            self._settle(call)
+        if call.lost_peer is not None:
+            lost = self.rank.peers[call.lost_peer]
+            raise RuntimeError(
+                f"Connection closed by peer: rank {lost.index} {lost.status()}, so {call} cannot end"
+            )
+
+    def _settle(self, call: Call) -> None:
         self._check_caller()
         if current_helper() is not None:
             self.rank.wait_until(lambda: call.matched, call, None)
@@ -62,8 +77,11 @@ class Endpoint:
             self.rank.pass_turn()
         else:
             self.rank.wait_for(call)
+        inputs = self._outstanding.pop(call)
+        if call.lost_peer is not None:
+            return
         try:
-            self._outstanding.pop(call).check()
+            inputs.check()
         finally:  # the warning may be turned into an error
             call.deliver()
 
@@ -73,16 +91,17 @@ class Endpoint:
             self._check_caller()
             self.rank.pass_turn()
         # A loop that polls for something that never comes has to end as a deadlock too.
-        if call.matched or self.matcher.polls_in_vain(self.rank):
-            self.wait(call)
+        if call in self._outstanding and (call.matched or self.matcher.polls_in_vain(self.rank)):
+            self._settle(call)
         return call.matched
 
     def drain(self) -> None:
         """Settle the outstanding calls of a rank that has returned. Those of the user's code are a fault."""
         for call in list(self._outstanding):
             # The lazy result of a functional collective may be returned, and DDP's join drops its handles.
-            if call.by_torch:
-                self.wait(call)
+            if call.by_torch or call.lost_peer is not None:
+                self._settle(call)
+                call.lost_peer = None  # nobody is left to be told
             _torch_internals.release_work(call.share.outputs or call.share.inputs)
         if self._outstanding:
             self.rank.wait_for(Forgotten(list(self._outstanding)))
@@ -92,6 +111,7 @@ class Endpoint:
         self.closed = True
         dropped, self._outstanding = self._outstanding, {}
         for call in dropped:
+            call.lost_peer = None
             _torch_internals.release_work(call.share.outputs or call.share.inputs)
 
     def _check_caller(self) -> None:

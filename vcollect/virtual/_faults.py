@@ -115,7 +115,10 @@ def report(headline: str, states: Mapping[int, str]) -> str:
 
 def name_rank(error: BaseException, rank: int, world_size: int) -> None:
     """Make the traceback of ``error`` say which rank raised it, without changing its type."""
-    note = f"raised on virtual rank {rank} of {world_size}"
+    add_note(error, f"raised on virtual rank {rank} of {world_size}")
+
+
+def add_note(error: BaseException, note: str) -> None:
     vars(error).setdefault("__notes__", []).append(note)
     # Python prints notes from 3.11 on, or with the backport. Otherwise only the message can carry the rank.
     notes_show = sys.version_info >= (3, 11) or "exceptiongroup" in sys.modules
@@ -125,3 +128,9 @@ def name_rank(error: BaseException, rank: int, world_size: int) -> None:
 
 def unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"virtual ranks do not support {what}")
+
+
+def needs_data(what: str, frame: FrameType) -> RuntimeError:
+    return RuntimeError(
+        f"at {call_site(frame)}, the program needs {what}, which depends on data. Fake tensors have none"
+    )

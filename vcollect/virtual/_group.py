@@ -116,7 +116,7 @@ class VirtualGroup(_torch_internals.PythonProcessGroup):
         return Work(self._endpoint, calls or ())
 
     def _start(self, share: Share, route: Route | None = None) -> Work:
-        call = self._endpoint.start(self._channel, share, route)
+        call = self._endpoint.start(self._channel, self._rank, share, route)
         if self._batch is not None:
             self._batch.append(call)
         return Work(self._endpoint, (call,))

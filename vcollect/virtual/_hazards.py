@@ -62,7 +62,11 @@ class InputWatch:
         call, inputs = self._call, self._call.share.inputs
         # Other work in flight writes without changing the version.
         hidden_writes = self._overlaps and all(tensor.is_cpu for tensor in inputs)
-        if call.by_torch or (not hidden_writes and _torch_internals.versions(inputs) == self._versions):
+        if (
+            call.by_torch
+            or call.is_fake
+            or (not hidden_writes and _torch_internals.versions(inputs) == self._versions)
+        ):
             return
         # Views share a version, so only the values tell whether this part of the memory was written.
         with _torch_internals.Unobserved():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -31,12 +32,13 @@ class Forgotten:
 class Matcher:
     """The calls of one run that some of their ranks have made and others have not."""
 
-    def __init__(self) -> None:
+    def __init__(self, draws: random.Random | None = None) -> None:
+        self._lost: set[int] = set()
         self._channels: dict[tuple[str, Sequence[int]], Channel] = {}
         self._creators: dict[tuple[int, str], tuple[Channel, int, str]] = {}
         self._calls_made: Counter[tuple[Channel, int]] = Counter()
         self._meetings: dict[tuple[Channel, int], dict[int, Call]] = {}
-        self._mailboxes = Mailboxes()
+        self._mailboxes = Mailboxes(self._lost, draws)
         self._polls: Counter[int] = Counter()
 
     def channel(self, name: str, members: Sequence[int]) -> Channel:
@@ -71,6 +73,7 @@ class Matcher:
         meeting = self._meetings.setdefault((channel, number), {})
         meeting[rank.index] = call
         if len(meeting) < len(channel.members):
+            self._give_up_if_in_vain(channel, number)
             return
         del self._meetings[channel, number]
         calls = [meeting[member] for member in channel.members]
@@ -78,6 +81,20 @@ class Matcher:
             rank.fail_run(collective_mismatch(fault, channel, number, _describe(meeting)))
         _complete(calls)
         _hazards.check_layouts(calls)
+
+    def lose(self, rank: int) -> None:
+        """Fail the calls that wait for ``rank``, and those that will."""
+        self._lost.add(rank)
+        for channel, number in list(self._meetings):
+            self._give_up_if_in_vain(channel, number)
+        self._mailboxes.give_up_on_the_lost()
+
+    def _give_up_if_in_vain(self, channel: Channel, number: int) -> None:
+        for lost in sorted(self._lost):
+            if lost in channel.members and self._calls_made[channel, lost] < number:
+                for call in self._meetings.pop((channel, number)).values():
+                    call.give_up(lost)
+                return
 
     def polls_in_vain(self, rank: Rank) -> bool:
         """Count a poll that found nothing. True once polling is all that has happened for a long time."""
@@ -109,6 +126,10 @@ def _conflict(channel: Channel, meeting: dict[int, Call]) -> str | None:
 
 def _complete(calls: Sequence[Call]) -> None:
     """Hand every call its results and wake its rank."""
+    if any(call.is_fake for call in calls):
+        for call in calls:
+            call.complete(None)
+        return
     with _torch_internals.Unobserved():
         results = calls[0].share.combine([call.sent.open() for call in calls])
     for call, values in zip(calls, results, strict=True):

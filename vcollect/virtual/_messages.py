@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from typing import NamedTuple
 
 from ._agreement import Channel, disagreement, message_mismatch
@@ -23,22 +24,20 @@ class Mailboxes:
     program that relies on it hangs on a large one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lost: set[int], draws: random.Random | None) -> None:
+        """``lost`` holds the global ranks that have been killed. ``draws`` chooses between senders."""
+        self._lost, self._draws = lost, draws
         # A box maps each of its calls to that call's source, oldest first.
         self._boxes: dict[tuple[Channel, int, int], dict[Call, int | None]] = {}
 
     def post(self, call: Call, route: Route) -> None:
         key = call.channel, route.destination, route.tag
         box = self._boxes.setdefault(key, {})
-        for other, source in box.items():
-            if other.share.name != call.share.name and (
-                source == route.source or None in (source, route.source)
-            ):
-                break
-        else:
+        if (other := self._partner(box, call, route)) is None:
             box[call] = route.source
+            self.give_up_on_the_lost()
             return
-        del box[other]
+        source = box.pop(other)
         if not box:
             del self._boxes[key]
         send, receive = (call, other) if call.share.name == "send" else (other, call)
@@ -47,7 +46,30 @@ class Mailboxes:
             call.rank.fail_run(message_mismatch(fault, call.channel, ends))
         receive.source = route.source if send is call else source
         send.complete(None)
-        receive.complete(send.sent)
+        receive.complete(None if send.is_fake else send.sent)
+
+    def give_up_on_the_lost(self) -> None:
+        """Drop the calls of killed ranks, and fail those that only a killed rank could answer."""
+        for (channel, destination, _), box in self._boxes.items() if self._lost else ():
+            for call, source in list(box.items()):
+                peer = destination if call.share.name == "send" else source
+                peers = {*channel.members} - {call.rank.index} if peer is None else {channel.members[peer]}
+                if call.rank.index in self._lost or (peers and peers <= self._lost):
+                    del box[call]
+                    call.give_up(min(peers))
+
+    def _partner(self, box: dict[Call, int | None], call: Call, route: Route) -> Call | None:
+        fitting = (
+            other
+            for other, source in box.items()
+            if other.share.name != call.share.name
+            and (source == route.source or None in (source, route.source))
+        )
+        if self._draws is None or route.source is not None:
+            return next(fitting, None)
+        # Messages of one sender do not overtake each other.
+        oldest = {other.rank.index: other for other in reversed(list(fitting))}
+        return self._draws.choice(list(oldest.values())) if oldest else None
 
     def clear(self) -> None:
         self._boxes.clear()

@@ -13,12 +13,16 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from . import _torch_internals
+from vcollect._warnings import VirtualRankWarning, warn_once
+
+from . import _torch_internals, _trace
 from ._endpoint import Endpoint
+from ._fake import fake_rank, fake_run
 from ._group import VirtualGroup
 from ._matching import Matcher
 from ._nested_jobs import no_nested_jobs
 from ._packages import PackageRule, isolation_for
+from ._scenario import Scenario
 from ._scheduler import Rank, Scheduler, current_rank
 from ._slot import Slot
 from ._state import RankStates
@@ -38,6 +42,9 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     *,
     timeout: float | None = None,
+    schedule: int | None = None,
+    fake: bool = False,
+    kill: Mapping[int, int] | None = None,
     isolate: Collection[str] = (),
     share: Collection[str] = (),
 ) -> list[T]:
@@ -55,6 +62,11 @@ def run(
         kwargs: Keyword arguments of ``fn``.
         timeout: Seconds that the whole run may take. Mismatches and deadlocks are found without it; it is
             for a rank that loops forever, or blocks on something other than a collective or a store.
+        schedule: A seed, which draws the order in which ranks start and resume, and the sender that a receive
+            from any source takes. With None, ranks run in rank order.
+        fake: Whether tensors have only shapes and dtypes, and no data.
+        kill: ``{rank: n}`` ends that rank as it enters its n-th collective, counted from 1. Its result is
+            None, and a rank that waits for it gets a ``RuntimeError`` in that call.
         isolate: Import names of further packages of which each rank has its own state.
         share: Import names of packages that all ranks share, although they depend on torch.
 
@@ -73,66 +85,94 @@ def run(
         [3.0, 3.0, 3.0]
     """
     _check_arguments(fn, world_size, args, kwargs, timeout)
+    scenario = Scenario(world_size, schedule=schedule, kill=kill, fake=fake)
     rule = PackageRule(isolate, share)
     with exclusive():
-        programs = [_bind(fn, args, kwargs or {}) for _ in range(world_size)]
+        programs = [_bind(fn, args, kwargs or {}, scenario.fake) for _ in range(world_size)]
         packages = isolation_for(fn, (args, kwargs), world_size, rule)
         with packages.watching():
-            return run_world(programs, None if timeout is None else float(timeout), [packages.slot()])
+            return run_world(
+                programs, None if timeout is None else float(timeout), scenario, [packages.slot()]
+            )
 
 
 def run_world(
-    programs: Sequence[Callable[[], T]], timeout: float | None, slots: Sequence[Slot] = ()
+    programs: Sequence[Callable[[], T]], timeout: float | None, scenario: Scenario, slots: Sequence[Slot] = ()
 ) -> list[T]:
     """Run each program as one rank, with its own value of ``slots``. It sets up its own groups."""
     _torch_internals.self_check()
     size = len(programs)
-    matcher, store, results = Matcher(), dist.HashStore(), {}
+    matcher, store = Matcher(scenario.draws), dist.HashStore()
+    results: list[Any] = [None] * size
+    spared: dict[int, int] = {}
     over = threading.Event()
     context = contextvars.copy_context()
     thread_settings = _torch_internals.ThreadSettings.of_this_thread()
 
     def body(rank: Rank) -> None:
-        endpoint = Endpoint(rank, matcher)
+        endpoint = Endpoint(rank, matcher, scenario.kill.get(rank.index))
         identity = _torch_internals.Identity(
             rank.index, size, store, functools.partial(VirtualGroup, endpoint), run_is_over=over.is_set
         )
         with _torch_internals.rank_thread(identity, thread_settings), contextlib.closing(endpoint):
-            results[rank.index] = context.copy().run(programs[rank.index])
+            result = context.copy().run(_simulate, programs[rank.index], scenario)
             join_threads(PATIENCE)
             endpoint.drain()
+            if rank.lost_at is None:  # or it has only caught the exception that unwinds it
+                results[rank.index], spared[rank.index] = result, endpoint.collectives
 
     states = RankStates(size, slots)
     with (
+        scenario.naming_the_seed(),
         _torch_internals.virtualized(),
+        fake_run() if scenario.fake else contextlib.nullcontext(),
         cooperative_stores(),
         owned_threads(),
         no_nested_jobs(),
         states.swapping(),
     ):
         try:
-            Scheduler(size, body, before_turn=states.install).run(timeout, matcher.explain_stall)
+            Scheduler(size, body, states.install, scenario.draws).run(timeout, matcher.explain_stall)
         finally:
             over.set()
             matcher.clear()
-    return [results[rank] for rank in range(size)]
+    for rank in sorted(scenario.kill.keys() & spared.keys()):
+        warn_once(
+            f"rank {rank} was not killed: it made {spared[rank]} collectives, not {scenario.kill[rank]}",
+            VirtualRankWarning,
+        )
+    return results
 
 
-def _bind(fn: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], T]:
+def _simulate(program: Callable[[], T], scenario: Scenario) -> T:
+    with fake_rank() if scenario.fake else contextlib.nullcontext(), _trace.counting_memory():
+        return program()
+
+
+def _bind(
+    fn: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any], fake: bool
+) -> Callable[[], T]:
+    # One copy of both, so that arguments which alias each other still do.
+    arguments = args, dict(kwargs)
+    copied = None if fake else _copy(arguments)
+
+    def program() -> T:
+        dist.init_process_group("gloo")
+        # Only the rank can make its fake tensors.
+        own_args, own_kwargs = copied or _copy(arguments, _torch_internals.fake_copy)
+        return fn(*own_args, **own_kwargs)
+
+    return program
+
+
+def _copy(arguments: T, deepcopy: Callable[[T], T] = copy.deepcopy) -> T:
     try:
-        # One copy of both, so that arguments which alias each other still do.
-        own_args, own_kwargs = copy.deepcopy((args, dict(kwargs)))
+        return deepcopy(arguments)
     except Exception as error:
         raise TypeError(
             "args and kwargs are deep-copied for each rank, and that failed. Detach tensors that have a "
             f"grad_fn, and reach objects that cannot be copied through a closure. The cause: {error}"
         ) from error
-
-    def program() -> T:
-        dist.init_process_group("gloo")
-        return fn(*own_args, **own_kwargs)
-
-    return program
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import math
+import random
 import sys
 import threading
 import time
@@ -57,6 +58,7 @@ class Rank:
         self.coroutine = Coroutine(functools.partial(self._main, body))
         self.gate = Gate(self, scheduler.turn_time)
         self.is_script = False
+        self.lost_at: str | None = None  # the line at which it was killed
         self.main_module: ModuleType | None = None  # a script's, once it has started a thread
         self._scheduler = scheduler
         self._interrupts: deque[Callable[[], object]] = deque()
@@ -135,7 +137,19 @@ class Rank:
             raise Cancelled
         self.coroutine.pause()
 
+    def die(self, site: str) -> None:
+        """Stop this rank and its threads, with no cleaning up. They unwind only when the run ends."""
+        self.lost_at = site
+        self._scheduler.gates.pop(self.index, None)
+        self._scheduler.watches.pop(self, None)
+        self.awaited = None
+        if (helper := current_helper()) is not None:
+            helper.wait_until(lambda: False, "the end of the run", None)
+        self._pause()
+
     def status(self) -> str:
+        if self.lost_at is not None:
+            return f"was killed at {self.lost_at}"
         if self.coroutine.finished:
             return "returned"
         if self.awaited is not None:
@@ -176,13 +190,20 @@ class Rank:
 
 
 class Scheduler:
-    """Runs ``body`` once per rank, one rank at a time, first come first served.
+    """Runs ``body`` once per rank, one rank at a time: first come first served, or as ``draws`` has it.
 
     Every turn begins and ends on the caller's thread. That thread alone calls ``before_turn``, so it can
     take the process back at any moment, even from a rank that never hands over.
     """
 
-    def __init__(self, size: int, body: Callable[[Rank], None], before_turn: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        size: int,
+        body: Callable[[Rank], None],
+        before_turn: Callable[[int], None],
+        draws: random.Random | None = None,
+    ) -> None:
+        self._draws = draws
         self.ranks = [Rank(index, self, body) for index in range(size)]
         self.ready = deque(self.ranks)
         self.watches: dict[Rank, tuple[Callable[[], bool], float | None]] = {}
@@ -220,7 +241,7 @@ class Scheduler:
             self._take_turns(timeout)
             if self._failure is not None:
                 raise self._failure
-            if not all(rank.coroutine.finished for rank in self.ranks):
+            if not all(rank.coroutine.finished or rank.lost_at for rank in self.ranks):
                 raise explain_stall(self.ranks)
         except KeyboardInterrupt as interrupt:
             cancellation = Interrupted
@@ -235,7 +256,11 @@ class Scheduler:
         while not self._over and (self.ready or self._await_watches(end)):
             if self.helpers_first:
                 self._run_helpers()
+            elif self._draws is not None:
+                self.ready.rotate(self._draws.randrange(len(self.ready)))
             rank = self._current = self.ready.popleft()
+            if rank.lost_at is not None:  # one of its threads has made the fatal call
+                continue
             self._before_turn(rank.index)
             rank.gate.is_open = True
             if not self._give_turn(rank, end):
@@ -297,8 +322,8 @@ class Scheduler:
 
     def _unwind(self, cancellation: type[Cancelled]) -> None:
         self._over, self._failure = True, None
-        for gate in list(self.gates.values()):
-            gate.removed = True  # a rank that unwinds may join its threads
+        for rank in self.ranks:
+            rank.gate.removed = True  # a rank that unwinds may join its threads
         # The current rank may still be running, so it has to stop before another rank's state goes in.
         if not self._current.coroutine.running and not self._current.coroutine.finished:
             self._before_turn(self._current.index)
@@ -307,6 +332,5 @@ class Scheduler:
             if rank is not self._current and not rank.coroutine.finished:
                 self._before_turn(rank.index)
                 rank.coroutine.cancel(cancellation)
-            rank.gate.removed = True
             rank.awaited = None
         self.watches.clear()

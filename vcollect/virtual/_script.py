@@ -19,6 +19,7 @@ from ._one_gpu import OneGpu
 from ._output import Route, routed_output
 from ._packages import Copies, ExitHandlers, PackageRule, Script
 from ._run import exclusive, run_world
+from ._scenario import Scenario
 from ._signals import Signals
 from ._slot import Slot, attributes, patched
 from ._threads import like_an_interpreter
@@ -42,6 +43,7 @@ def run_script(
     forwarded_signals: Sequence[int],
     shutdown_timeout: float,
     rule: PackageRule,
+    scenario: Scenario,
 ) -> None:
     """Run ``python name``, or ``python -m name``, on a rank for each worker.
 
@@ -54,7 +56,7 @@ def run_script(
     modules = Copies(rule, Script(folder, package=program.partition(".")[0] if is_module else None))
     exit_handlers = ExitHandlers(modules.is_copied)
     signals = Signals(len(workers), forwarded_signals, shutdown_timeout)
-    gpu = _one_gpu()
+    gpu = None if scenario.fake else _one_gpu()
 
     def main(rank: int) -> None:
         os.environ.update(workers[rank].environment)
@@ -79,7 +81,7 @@ def run_script(
             routed_output("stderr", [worker.stderr for worker in workers]),
         ):
             programs = [functools.partial(main, rank) for rank in range(len(workers))]
-            run_world(programs, timeout, [modules.slot(), *_interpreter_slots()])
+            run_world(programs, timeout, scenario, [modules.slot(), *_interpreter_slots()])
     except (KeyboardInterrupt, SystemExit) as stop:
         if signals.received is None:
             raise

@@ -11,8 +11,10 @@ import vcollect as vc
 from vcollect._cli.errors import UsageError
 from vcollect._cli.options import number
 from vcollect._cli.program import program_of, without_launchers
+from vcollect._cli.run.simulation import add_simulation_options, refuse_simulation_options, traced
 from vcollect._cli.run.torchrun_options import WITHOUT_EFFECT, add_torchrun_options
 from vcollect.virtual._packages import PackageRule
+from vcollect.virtual._scenario import Scenario
 from vcollect.virtual._script import run_script
 
 NO_RESTART = (
@@ -35,7 +37,7 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
     parser.add_argument("--real", action="store_true", help="start real processes instead, and watch them")
     parser.add_argument("--prefix", action="store_true", help="start each line of output with '[rankN]: '")
-    parser.add_argument("--trace", action="store_true", help="end with a table of the collectives, on stderr")
+    add_simulation_options(parser)
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
@@ -53,20 +55,19 @@ def run(args: argparse.Namespace) -> int:
     is_module = args.module and not args.run_path
     argv = program_of(args, is_module=is_module)
     if args.real:
+        refuse_simulation_options(args)
         from vcollect._cli.run.real import run_real  # too slow to import for every command
 
         return run_real(args, argv, is_module=is_module)
     try:
         rule = PackageRule(args.isolate, args.share)
+        scenario = Scenario(args.nproc_per_node, schedule=args.schedule, kill=dict(args.kill), fake=args.fake)
     except ValueError as error:
         raise UsageError(f"--{error}") from None
     from vcollect._cli.run.workers import prepared_workers  # too slow to import for every command
 
     code = 0
-    with (
-        prepared_workers(args, argv[1:]) as workers,
-        vc.virtual.trace() if args.trace else contextlib.nullcontext() as record,
-    ):
+    with traced(args), prepared_workers(args, argv[1:]) as workers:
         try:
             run_script(
                 argv[0],
@@ -76,16 +77,16 @@ def run(args: argparse.Namespace) -> int:
                 forwarded_signals=args.signals_to_handle,
                 shutdown_timeout=args.shutdown_timeout,
                 rule=rule,
+                scenario=scenario,
             )
         except BaseException as error:
             sys.stdout.flush()  # so that the report comes last where both streams go to one file
             _print_failure(error)
+            if args.schedule is not None:
+                print(f"vcollect run: --schedule {args.schedule} repeats this order", file=sys.stderr)
             if args.max_restarts:
                 print(NO_RESTART, file=sys.stderr)
             code = 1  # as torchrun, whatever the rank's own code
-    if record is not None:
-        sys.stdout.flush()
-        print(record.summary(), file=sys.stderr)
     return code
 
 

@@ -12,15 +12,13 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import get_args_parser
 
-from vcollect._cli.errors import Failure, UsageError
+from vcollect._cli.errors import Failure
 from vcollect._launch import FREE_PORT, start_ranks
 
 _ADDRESS_OPTIONS = ("master_port", "rdzv_endpoint", "standalone")
 
 
 def run_real(args: argparse.Namespace, argv: list[str], *, is_module: bool) -> int:
-    if args.trace:
-        raise UsageError("--trace records virtual ranks, so it does not work with --real")
     options = _torchrun_options(args)
     if args.prefix:
         os.environ["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = "[rank${rank}]: "

@@ -4,32 +4,42 @@ Nothing private is looked up at import, so a torch that moved something fails in
 """
 
 from .devices import backward_within, cuda_is_usable, device_indices_through
+from .fake import FakeTensors, any_is_fake, fake_copy, forget_values, tensors_are_fake
 from .groups import PythonProcessGroup, PythonWork, release_work, unpack_reduce_op
 from .identity import Identity
 from .imports import import_locks, when_imported
+from .memory import MemoryMeter
 from .names import self_check
+from .no_gpu import gpu_stand_ins
 from .patches import virtualized
 from .state import attention_order, before_attention_order_is_set, slots
 from .tensors import Unobserved, versions
 from .threads import ThreadSettings, inheritance, rank_thread
 
 __all__ = [
+    "FakeTensors",
     "Identity",
+    "MemoryMeter",
     "PythonProcessGroup",
     "PythonWork",
     "ThreadSettings",
     "Unobserved",
+    "any_is_fake",
     "attention_order",
     "backward_within",
     "before_attention_order_is_set",
     "cuda_is_usable",
     "device_indices_through",
+    "fake_copy",
+    "forget_values",
+    "gpu_stand_ins",
     "import_locks",
     "inheritance",
     "rank_thread",
     "release_work",
     "self_check",
     "slots",
+    "tensors_are_fake",
     "unpack_reduce_op",
     "versions",
     "virtualized",

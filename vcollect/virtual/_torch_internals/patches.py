@@ -14,6 +14,7 @@ from torch.distributed import device_mesh
 from . import creation
 from .dynamo import force_eager
 from .identity import Identity, on_ranks
+from .memory import resizes_are_counted
 from .names import c10d, private, require
 from .operators import RankOperators
 from .profiler import OneProfiler
@@ -54,6 +55,7 @@ def virtualized() -> Iterator[None]:
         undo.callback(registry.set_per_thread, False)
         registry.set_per_thread(True)
         force_eager(undo)
+        undo.enter_context(resizes_are_counted())
         yield
 
 

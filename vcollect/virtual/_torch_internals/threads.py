@@ -65,9 +65,10 @@ def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
 def inheritance() -> contextlib.AbstractContextManager[None]:
     """What another thread enters to create and find groups as the calling one does, and to use its GPU."""
     modes = [
-        mode for mode in private.overrides._get_current_function_mode_stack() if hasattr(mode, "inherited")
+        *private.overrides._get_current_function_mode_stack(),
+        *private.utils._python_dispatch._get_current_dispatch_mode_stack(),
     ]
-    return _inherit(this_thread.identity, modes)
+    return _inherit(this_thread.identity, [mode for mode in modes if hasattr(mode, "inherited")])
 
 
 @contextlib.contextmanager

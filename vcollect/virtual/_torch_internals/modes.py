@@ -1,0 +1,46 @@
+"""What the dispatch modes of this package have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .names import private
+
+
+class PlainMode(TorchDispatchMode):
+    """A mode that lets operators such as ``flex_attention`` through, and does not import the compiler."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the compiler is off on virtual ranks anyway
+
+
+def has_inner_tensors(types: Iterable[type]) -> bool:
+    """Whether one of the types is a subclass that handles operators itself, as DTensor does."""
+    plain = torch.Tensor.__torch_dispatch__
+    return any(
+        kind is not FakeTensor and getattr(kind, "__torch_dispatch__", plain) is not plain for kind in types
+    )
+
+
+def in_torchs_fake_mode() -> bool:
+    """Whether torch is only working out shapes, as DTensor does with tensors of the global size."""
+    return private._C._get_dispatch_mode(private._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments or results, which hold lists but nothing deeper."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found

@@ -1,0 +1,6 @@
+import contextlib
+
+
+@contextlib.contextmanager
+def gpu_stand_ins(f):
+    yield
