@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
+import threading
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,54 +21,77 @@ from ._faults import needs_data
 _GPU = re.compile(r"cuda(:\d+)?")
 
 
-def fake_run() -> contextlib.AbstractContextManager[None]:
-    """Surrounds the whole run."""
-    return _torch_internals.gpu_stand_ins(_on_cpu)
+class FakeRun:
+    """`surrounding` goes around the whole run, and `on_rank` around the program of each rank."""
 
+    def __init__(self) -> None:
+        self._functions = _FakeFunctions()
+        self._warned = threading.Event()
 
-@contextlib.contextmanager
-def fake_rank() -> Iterator[None]:
-    """Surrounds the program of one rank."""
-    with _torch_internals.FakeTensors(), _FakeFunctions():
-        yield
+    @contextlib.contextmanager
+    def surrounding(self) -> Iterator[None]:
+        functions = self._functions
+        with (
+            _torch_internals.gpu_stand_ins(functions.on_cpu, lambda: functions.gpu_was_named),
+            _torch_internals.backward_within(lambda: functions),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def on_rank(self) -> Iterator[None]:
+        # ``deepcopy`` asks for it. The filters are the rank's own.
+        warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
+        with _torch_internals.FakeTensors(self._warned), self._functions:
+            yield
 
 
 class _FakeFunctions(TorchFunctionMode):
     """Handles what torch decides before any operator runs: devices, and conversions to Python's types."""
 
     inherited = True  # by the threads that a rank starts
+    gpu_was_named = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.device:
-            return _on_cpu(func(*args, **kwargs))
+            return self.on_cpu(func(*args, **kwargs))
         if func is torch.Tensor.cuda:
-            _on_cpu("cuda")
+            self.on_cpu("cuda")
             return args[0]
         if func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.__format__ and args[0].dim() == 0 and args[1]:
             return format(args[0].item(), args[1])
-        if func is torch.Tensor.__bool__ and args[0].is_floating_point():
-            if (value := args[0].item()) != value and _torch_internals.any_is_fake(args):
-                raise needs_data("a value", sys._getframe())
+        if func is torch.Tensor.__bool__ and _torch_internals.has_no_value(args[0]):
+            raise needs_data("a value", sys._getframe())  # it would be NaN, which is true
         if func in (torch.Tensor.numpy, torch.Tensor.__array__) and _torch_internals.any_is_fake(args):
             raise needs_data("an array", sys._getframe())
+        if func is torch.Tensor.__reduce_ex__ and _torch_internals.any_is_fake(args[:1]):
+            return _pickled(args[0])
         if "device" in kwargs:
-            kwargs = {**kwargs, "device": _on_cpu(kwargs["device"])}
+            kwargs = {**kwargs, "device": self.on_cpu(kwargs["device"])}
         elif len(args) > 1 and (func is torch.Tensor.to or func is torch._C._nn._parse_to):
-            args = (args[0], _on_cpu(args[1]), *args[2:])
+            args = (args[0], self.on_cpu(args[1]), *args[2:])
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         return func(*args, **kwargs)
 
+    def on_cpu(self, device: Any) -> Any:
+        """The CPU, spelled as ``device`` is, if that names a GPU. Otherwise ``device``."""
+        is_object = isinstance(device, torch.device)
+        if type(device) is not int and not (
+            (is_object or isinstance(device, str)) and _GPU.fullmatch(str(device))
+        ):
+            return device
+        self.gpu_was_named = True
+        return torch.device("cpu") if is_object else "cpu"
 
-def _on_cpu(device: Any) -> Any:
-    """The CPU, spelled as ``device`` is, if that names a GPU. Otherwise ``device``."""
-    if (type(device) is int and device >= 0) or (isinstance(device, str) and _GPU.fullmatch(device)):
-        return "cpu"
-    if isinstance(device, torch.device) and device.type == "cuda":
-        return torch.device("cpu")
-    return device
+
+def _pickled(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """A fake tensor can travel in an object collective. In a file it would pass for a real one."""
+    frames = traceback.walk_stack(sys._getframe())
+    if not any(frame.f_code.co_name == "_object_to_tensor" for frame, _ in frames):
+        raise needs_data("the content of a tensor", sys._getframe())
+    return functools.partial(torch.empty, tensor.shape, dtype=tensor.dtype), ()

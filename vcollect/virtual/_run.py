@@ -17,7 +17,7 @@ from vcollect._warnings import VirtualRankWarning, warn_once
 
 from . import _torch_internals, _trace
 from ._endpoint import Endpoint
-from ._fake import fake_rank, fake_run
+from ._fake import FakeRun
 from ._group import VirtualGroup
 from ._matching import Matcher
 from ._nested_jobs import no_nested_jobs
@@ -105,6 +105,7 @@ def run_world(
     matcher, store = Matcher(scenario.draws), dist.HashStore()
     results: list[Any] = [None] * size
     spared: dict[int, int] = {}
+    fake = FakeRun() if scenario.fake else None
     over = threading.Event()
     context = contextvars.copy_context()
     thread_settings = _torch_internals.ThreadSettings.of_this_thread()
@@ -115,7 +116,7 @@ def run_world(
             rank.index, size, store, functools.partial(VirtualGroup, endpoint), run_is_over=over.is_set
         )
         with _torch_internals.rank_thread(identity, thread_settings), contextlib.closing(endpoint):
-            result = context.copy().run(_simulate, programs[rank.index], scenario)
+            result = context.copy().run(_simulate, programs[rank.index], fake)
             join_threads(PATIENCE)
             endpoint.drain()
             if rank.lost_at is None:  # or it has only caught the exception that unwinds it
@@ -125,7 +126,7 @@ def run_world(
     with (
         scenario.naming_the_seed(),
         _torch_internals.virtualized(),
-        fake_run() if scenario.fake else contextlib.nullcontext(),
+        fake.surrounding() if fake else contextlib.nullcontext(),
         cooperative_stores(),
         owned_threads(),
         no_nested_jobs(),
@@ -144,8 +145,8 @@ def run_world(
     return results
 
 
-def _simulate(program: Callable[[], T], scenario: Scenario) -> T:
-    with fake_rank() if scenario.fake else contextlib.nullcontext(), _trace.counting_memory():
+def _simulate(program: Callable[[], T], fake: FakeRun | None) -> T:
+    with fake.on_rank() if fake else contextlib.nullcontext(), _trace.counting_memory():
         return program()
 
 

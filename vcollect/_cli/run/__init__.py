@@ -1,13 +1,11 @@
 """`vcollect run`: run a program written for torchrun on virtual ranks, or on watched real ones."""
 
 import argparse
-import contextlib
 import math
 import sys
 import traceback
 from typing import Any
 
-import vcollect as vc
 from vcollect._cli.errors import UsageError
 from vcollect._cli.options import number
 from vcollect._cli.program import program_of, without_launchers

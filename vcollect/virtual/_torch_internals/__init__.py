@@ -4,14 +4,14 @@ Nothing private is looked up at import, so a torch that moved something fails in
 """
 
 from .devices import backward_within, cuda_is_usable, device_indices_through
-from .fake import FakeTensors, any_is_fake, fake_copy, forget_values, tensors_are_fake
+from .fake import FakeTensors, any_is_fake, fake_copy, forget_values, has_no_value, tensors_are_fake
 from .groups import PythonProcessGroup, PythonWork, release_work, unpack_reduce_op
 from .identity import Identity
 from .imports import import_locks, when_imported
 from .memory import MemoryMeter
 from .names import self_check
-from .no_gpu import gpu_stand_ins
 from .patches import virtualized
+from .stand_ins import gpu_stand_ins
 from .state import attention_order, before_attention_order_is_set, slots
 from .tensors import Unobserved, versions
 from .threads import ThreadSettings, inheritance, rank_thread
@@ -33,6 +33,7 @@ __all__ = [
     "fake_copy",
     "forget_values",
     "gpu_stand_ins",
+    "has_no_value",
     "import_locks",
     "inheritance",
     "rank_thread",

@@ -1,7 +1,7 @@
 """Gives a rank tensors that have shapes and dtypes, and no data.
 
-Torch's ``FakeTensorMode`` does the work, but is entered only for the length of each operator. If it stayed on,
-DTensor and the functional collectives would take the program for a trace, and act otherwise than in a real run.
+Torch's ``FakeTensorMode`` does the work, but is entered only for the length of each operator. If it stayed
+on, DTensor and the functional collectives would take the program for a trace, and change their ways.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import math
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -24,13 +25,14 @@ from .names import private
 
 T = TypeVar("T")
 
-# These parts of torch keep their own books in small tensors: pickled objects, the ranks of a mesh, the sizes of
-# DDP's buckets, a sampler's indices, an optimizer's steps. Those stay real.
+# These parts of torch keep their own books in small tensors: pickled objects, the ranks of a mesh, the sizes
+# of DDP's buckets, a sampler's indices, an optimizer's steps. Those stay real.
 _BOOKKEEPERS = (
     "torch.autograd.graph",
     "torch.distributed._mesh_layout",
     "torch.distributed.device_mesh",
     "torch.distributed.distributed_c10d",
+    "torch.distributed.pipelining",
     "torch.distributed.tensor._random",
     "torch.distributed.tensor._utils",
     "torch.distributed.tensor.placement_types",
@@ -51,8 +53,10 @@ class FakeTensors(PlainMode):
 
     inherited = True  # by the threads that a rank starts
 
-    def __init__(self) -> None:
+    def __init__(self, warned: threading.Event) -> None:
+        """``warned`` is set once any rank has been told that a value is NaN."""
         super().__init__()
+        self._warned = warned
         self.torchs_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,11 +68,16 @@ class FakeTensors(PlainMode):
         if func.namespace in _FUNCTIONAL_COLLECTIVES and _has_native_kernel(func):
             with self:
                 return func._op_dk(private._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        inputs = None if types else tensors_in((*args, *kwargs.values()))
-        if inputs is not None and all(map(_is_bookkeeping, inputs)) and _caller().startswith(_BOOKKEEPERS):
-            if inputs or all(map(_is_bookkeeping, tensors_in([self._on_fakes(func, args, kwargs)]))):
-                return func(*args, **kwargs)
+        if not types and self._keeps_books(func, args, kwargs):
+            return func(*args, **kwargs)
         return self._on_fakes(func, args, kwargs)
+
+    def _keeps_books(self, func: Any, args: Any, kwargs: Any) -> bool:
+        """Whether an operator on no fake tensor is part of torch's own bookkeeping."""
+        if not _caller().startswith(_BOOKKEEPERS):
+            return False
+        inputs = tensors_in((*args, *kwargs.values()))
+        return all(map(_is_bookkeeping, inputs or tensors_in([self._on_fakes(func, args, kwargs)])))
 
     def _on_fakes(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -79,8 +88,8 @@ class FakeTensors(PlainMode):
                 raise needs_data("a value", sys._getframe()) from None
         except fake_tensor.DynamicOutputShapeException:
             raise needs_data(f"the shape of the result of {func}", sys._getframe()) from None
-        if not vars(self).get("has_warned"):
-            vars(self)["has_warned"] = True
+        if not self._warned.is_set():
+            self._warned.set()
             file, _, line = call_site(sys._getframe()).rpartition(":")
             message = "fake tensors have no data, so .item() gives NaN"
             warn_once(message, VirtualRankWarning, (file, int(line)) if line.isdigit() else None)
@@ -94,6 +103,11 @@ def tensors_are_fake() -> bool:
 
 def any_is_fake(*lists: Sequence[torch.Tensor]) -> bool:
     return any(FakeTensor in map(type, tensors) for tensors in lists)
+
+
+def has_no_value(tensor: torch.Tensor) -> bool:
+    local = getattr(tensor, "_local_tensor", tensor)
+    return isinstance(local, FakeTensor) and local.constant is None
 
 
 def forget_values(tensors: Iterable[torch.Tensor]) -> None:

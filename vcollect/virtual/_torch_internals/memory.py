@@ -32,6 +32,10 @@ class _Level:
     now: int = 0
     peak: int = 0
     site: str = UNKNOWN_SITE
+    recent_peak: int = 0  # since the program last reset it
+
+    def reset_recent_peak(self) -> None:
+        self.recent_peak = self.now
 
 
 @dataclass(slots=True)
@@ -58,10 +62,9 @@ class MemoryMeter(PlainMode):
         self._allocations.clear()
         super().__exit__(*error)
 
-    def peak(self) -> tuple[int, str]:
-        """The most bytes on the GPU if it was used, and otherwise on the CPU, with the line of that peak."""
-        level = self._levels.get("cuda") or self._levels.get("cpu") or _Level()
-        return level.peak, level.site
+    def level(self) -> _Level:
+        """That of the GPU if it was used, and otherwise that of the CPU."""
+        return self._levels.get("cuda") or self._levels.get("cpu") or _Level()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_inner_tensors(types):
@@ -76,6 +79,7 @@ class MemoryMeter(PlainMode):
             level, size = allocation.level, storage.nbytes()
             level.now += size - allocation.size
             allocation.size = size
+            level.recent_peak = max(level.recent_peak, level.now)
             if level.now > level.peak:
                 level.peak, level.site = level.now, call_site(sys._getframe())
 
@@ -95,6 +99,11 @@ class MemoryMeter(PlainMode):
     def _freed(self, key: int, reference: object) -> None:
         if allocation := self._allocations.pop(key, None):
             allocation.level.now -= allocation.size
+
+
+def running_meter() -> MemoryMeter:
+    """The one around the calling rank's whole program. On other threads, one that has counted nothing."""
+    return next(iter(_this_thread.meters), None) or MemoryMeter()
 
 
 @contextlib.contextmanager

@@ -87,8 +87,9 @@ def counting_memory() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _counting_for(traces: Sequence[_OpenTrace]) -> Iterator[None]:
     rank = owning_rank()
-    traces = [each for each in traces if each.memory or _torch_internals.tensors_are_fake()]
-    if rank is None or not traces:
+    fake = _torch_internals.tensors_are_fake()  # then the meter also answers for ``torch.cuda``'s statistics
+    traces = [each for each in traces if each.memory or fake]
+    if rank is None or not (traces or fake):
         yield
         return
     meter = _torch_internals.MemoryMeter()
@@ -96,6 +97,6 @@ def _counting_for(traces: Sequence[_OpenTrace]) -> Iterator[None]:
         with meter:
             yield
     finally:
-        peak = Peak(*meter.peak())
+        peak = Peak(meter.level().peak, meter.level().site)
         for each in traces:
             each.peaks[rank.index] = max(each.peaks.get(rank.index, peak), peak)

@@ -1,7 +1,7 @@
 """The bytes that a rank sends in a call.
 
-Reductions, all-gathers and broadcasts go around a ring of the group's ranks, and all else goes straight to its
-receiver. These are the amounts behind the bus bandwidth that nccl-tests reports.
+Reductions, all-gathers and broadcasts go around a ring of the group's ranks, and all else goes straight to
+its receiver. These are the amounts behind the bus bandwidth that nccl-tests reports.
 """
 
 from __future__ import annotations

@@ -1,6 +1,0 @@
-import contextlib
-
-
-@contextlib.contextmanager
-def gpu_stand_ins(f):
-    yield
