@@ -80,7 +80,6 @@ def under_torchrun(ranks: int) -> tuple[float, float]:
 
 
 def against_real_ranks(run: Callable[..., list[float]]) -> Iterator[Row]:
-    # The first run of the process also starts the threads.
     first = median_time(lambda: run(small_test, 8), 1)
     later = median_time(lambda: run(small_test, 8), 21)
     real = {ranks: under_torchrun(ranks) for ranks in (4, 8)}
@@ -121,16 +120,16 @@ def leaks(run: Callable[..., object]) -> Iterator[Row]:
 
 
 def scaling(run: Callable[..., object]) -> Iterator[Row]:
-    sizes = (16, 128, 1024)
+    sizes = (16, 256, 4096)
 
     def cost(size: int) -> float:
         # As many ranks in all for each size, or the small ones would fit between two garbage collections.
         return median_time(lambda: [run(small_test, size) for _ in range(sizes[-1] // size)], 1) / sizes[-1]
 
-    # The better of two rounds, since the first also starts the threads.
+    # The better of two rounds, since the first also fills caches.
     costs = list(map(min, [cost(size) for size in sizes], [cost(size) for size in sizes]))
     figures = ", ".join(f"{cost * 1e6:.0f} us of {size}" for size, cost in zip(sizes, costs, strict=True))
-    yield f"a test, per rank: {figures}", "within 2×", costs[-1] < 2 * costs[0]
+    yield f"a test, per rank: {figures}", "4096 within 1.5× of 256", costs[-1] < 1.5 * costs[1]
 
 
 def main() -> int:

@@ -244,9 +244,8 @@ def test_runs_leave_no_threads_groups_or_tensors(fails):
         with pytest.raises(Deadlock) if fails else contextlib.nullcontext():
             run(fn, 3, (torch.ones(3),))
 
-    once()
     threads = threading.active_count()
-    for _ in range(3):
+    for _ in range(4):
         once()
     gc.collect()
     assert threading.active_count() == threads
@@ -335,3 +334,14 @@ def test_one_rank_at_a_time_may_profile():
     with pytest.raises(NotImplementedError, match="a profiler on several ranks at once"):
         run(fn, 2, ([0, 1],))
     run(lambda: (fn([0]), dist.barrier(), fn([1])), 2)
+
+
+def test_thread_locals_are_a_ranks_own_and_end_with_the_run():
+    local = threading.local()
+
+    def fn():
+        found, local.rank = hasattr(local, "rank"), dist.get_rank()
+        dist.barrier()
+        return found, local.rank
+
+    assert run(fn, 2) == run(fn, 2) == [(False, 0), (False, 1)]

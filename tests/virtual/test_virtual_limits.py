@@ -1,7 +1,6 @@
 """Where virtual ranks differ from processes. Each test backs a statement in docs/virtual-ranks.md."""
 
 import signal
-import threading
 import time
 import warnings
 from datetime import timedelta
@@ -14,18 +13,6 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from vcollect import VirtualRankWarning
 from vcollect.virtual import run, trace
-
-
-def test_thread_locals_are_a_ranks_own_but_can_reach_a_later_run():
-    local = threading.local()
-
-    def fn():
-        local.rank = dist.get_rank()
-        dist.barrier()
-        return local.rank
-
-    assert run(fn, 2) == [0, 1]
-    assert sorted(run(lambda: dist.barrier() or local.rank, 2)) == [0, 1]
 
 
 def test_a_rank_cannot_set_a_signal_handler():

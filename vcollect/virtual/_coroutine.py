@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import sys
 import threading
 import time
@@ -17,9 +16,6 @@ GRACE = 2.0
 
 # Seconds between checks for Ctrl-C. A signal that lands on another thread does not end the owner's wait.
 _SIGNAL_INTERVAL = 0.1
-
-# The inboxes of parked threads, by process id: a forked child inherits the list but not the threads.
-_parked: dict[int, list[SimpleQueue[Coroutine]]] = {}
 
 
 class Cancelled(BaseException):
@@ -37,12 +33,12 @@ class Coroutine:
         self.finished = False
         self.running = False
         self._body: Callable[[], None] | None = body
-        self._started = False
+        self._thread: threading.Thread | None = None
         self._cancelled = False
         self._cancellation = Cancelled
         self._to_body: SimpleQueue[None] = SimpleQueue()
         self._to_owner: SimpleQueue[None] = SimpleQueue()
-        # Set only while the thread runs the body, so that an interrupt cannot hit the thread's next job.
+        # Set only while the thread runs the body, so that an interrupt cannot hit another thread.
         self._thread_id: int | None = None
         self._thread_id_lock = threading.Lock()
 
@@ -51,10 +47,14 @@ class Coroutine:
 
         After that, another call goes on waiting.
         """
-        if not self._started:
-            inbox = _take_thread()
-            self._started = self.running = True
-            inbox.put(self)
+        if self._thread is None:
+            self._thread = _RankThread(target=self._live, name="vcollect-rank", daemon=True)
+            self.running = True
+            try:
+                self._thread.start()
+            except RuntimeError:  # the system allows no more threads
+                self._thread, self.running = None, False
+                raise
         elif not self.running:
             self.running = True
             self._to_body.put(None)
@@ -81,13 +81,18 @@ class Coroutine:
         blocking call returns.
         """
         self._cancelled, self._cancellation = True, cancellation
-        if not self._started:
+        if self._thread is None:
             self._body = None
             return
         self._to_body.put(None)
         if self.running or not self._join():
             self._interrupt()
             self._join()
+
+    def reap(self) -> None:
+        """Wait for the thread of a finished body to end."""
+        if self.finished and self._thread is not None:
+            self._thread.join()
 
     def frame(self) -> FrameType | None:
         """The innermost frame of the body, if it has started and not finished."""
@@ -126,28 +131,31 @@ class Coroutine:
                     thread, ctypes.py_object(self._take_cancellation())
                 )
 
+    def _live(self) -> None:
+        try:
+            self._execute()
+            # Python delivers an interrupt on entry to a function, so one sent at the last moment lands here.
+            self._drop_body()
+        except Cancelled:
+            self._drop_body()
+        self.finished = True
+        self._to_owner.put(None)
+
     def _execute(self) -> None:
-        tracer = sys.gettrace()
         try:
             self._thread_id = threading.get_ident()
             if self._body is not None and not self._cancelled:
                 self._body()
         finally:
-            if sys.gettrace() is not tracer:  # a debugger would go on to stop in the thread's next job
-                sys.settrace(tracer)
             with self._thread_id_lock:
                 self._thread_id = None
 
     def _drop_body(self) -> None:
         self._body = self._thread_id = None
 
-    def _finish(self) -> None:
-        self.finished = True
-        self._to_owner.put(None)
-
 
 class _RankThread(threading.Thread):
-    """A daemon, since it never ends. The threads that a body starts must not inherit that."""
+    """A daemon, since it can be left behind. The threads that a body starts must not inherit that."""
 
     _serving = False
 
@@ -158,27 +166,3 @@ class _RankThread(threading.Thread):
     def run(self) -> None:
         self._serving = True
         super().run()
-
-
-def _take_thread() -> SimpleQueue[Coroutine]:
-    parked = _parked.setdefault(os.getpid(), [])
-    if parked:
-        return parked.pop()
-    inbox: SimpleQueue[Coroutine] = SimpleQueue()
-    _RankThread(target=_serve, args=(inbox, parked), name="vcollect-rank", daemon=True).start()
-    return inbox
-
-
-def _serve(inbox: SimpleQueue[Coroutine], parked: list[SimpleQueue[Coroutine]]) -> None:
-    # Threads are parked and never end: torch 2.11 crashes once a thread that ran a DTensor operation exits.
-    while True:
-        coroutine = inbox.get()
-        try:
-            coroutine._execute()
-            # Python delivers an interrupt on entry to a function, so one sent at the last moment lands here.
-            coroutine._drop_body()
-        except Cancelled:
-            coroutine._drop_body()
-        parked.append(inbox)
-        coroutine._finish()
-        del coroutine

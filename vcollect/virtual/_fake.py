@@ -39,8 +39,9 @@ class FakeRun:
 
     @contextlib.contextmanager
     def on_rank(self) -> Iterator[None]:
-        # ``deepcopy`` asks for it. The filters are the rank's own.
+        # Neither is a fault here: ``deepcopy`` asks for the pointer. The filters are the rank's own.
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
+        warnings.filterwarnings("ignore", "Attempted to get default timeout for nccl")
         with _torch_internals.FakeTensors(self._warned), self._functions:
             yield
 

@@ -332,5 +332,6 @@ class Scheduler:
             if rank is not self._current and not rank.coroutine.finished:
                 self._before_turn(rank.index)
                 rank.coroutine.cancel(cancellation)
+            rank.coroutine.reap()
             rank.awaited = None
         self.watches.clear()

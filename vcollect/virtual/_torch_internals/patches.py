@@ -18,7 +18,7 @@ from .memory import resizes_are_counted
 from .names import c10d, private, require
 from .operators import RankOperators
 from .profiler import OneProfiler
-from .threads import registry, resolve_group
+from .threads import registry, resolve_group, set_guard_from_lasting_thread
 
 
 @contextlib.contextmanager
@@ -42,6 +42,7 @@ def virtualized() -> Iterator[None]:
             (torch.autograd.profiler, "_enable_profiler", profiler.claim),
             (torch.autograd.profiler, "_disable_profiler", profiler.release),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
+            (private._C, "_ensureCUDADeviceGuardSet", set_guard_from_lasting_thread),
             *operators.patches(),
         ]
         for owner, name, replacement in patches:

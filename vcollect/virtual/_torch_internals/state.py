@@ -15,11 +15,25 @@ from .._slot import Slot, attributes, patched
 from .names import C10D_SCALARS, C10D_TABLES, DTENSOR, SWITCHES, c10d, lookup, private
 
 
+class _GroupRanks(dict[Any, dict[int, int]]):
+    """Torch's table from a group to its members. Ranks share equal entries, or memory would be quadratic."""
+
+    def __init__(self, shared: dict[tuple[int, ...], dict[int, int]]) -> None:
+        super().__init__()
+        self._shared = shared
+
+    def __setitem__(self, group: Any, members: dict[int, int]) -> None:
+        super().__setitem__(group, self._shared.setdefault(tuple(members), members))
+
+
 def slots() -> Iterator[Slot]:
     """Torch's private process-wide state. Ranks start without any, as a new process does."""
-    yield attributes(c10d, *C10D_TABLES, *C10D_SCALARS)._replace(
-        initial=lambda callers, rank: {name: {} for name in C10D_TABLES} | C10D_SCALARS
-    )
+    members: dict[tuple[int, ...], dict[int, int]] = {}
+
+    def empty_tables(callers: Any, rank: int) -> dict[str, Any]:
+        return {name: {} for name in C10D_TABLES} | C10D_SCALARS | {"_pg_group_ranks": _GroupRanks(members)}
+
+    yield attributes(c10d, *C10D_TABLES, *C10D_SCALARS)._replace(initial=empty_tables)
     yield attributes(c10d._world, *vars(c10d._World()))._replace(
         initial=lambda callers, rank: vars(c10d._World())
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,23 +45,44 @@ class ThreadSettings:
 
 @contextlib.contextmanager
 def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
-    """Make a reused thread a rank, and leave nothing on it for the next one."""
+    """Make the calling thread a rank."""
     settings.apply()
-    registry.clear_this_thread()
+    registry.clear_this_thread()  # the table goes by a thread's id, which an earlier thread may have had
     this_thread.identity = identity
-    autocast_dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
     try:
-        # On exit this guard restores the grad mode and the dispatch keys, autocast's among them.
-        with torch.inference_mode(False):
-            yield
+        yield
     finally:
         this_thread.identity = None
         torch.set_default_device(None)
-        for device, dtype in autocast_dtypes.items():
-            torch.set_autocast_dtype(device, dtype)
         registry.clear_this_thread()
         if lookup(DTENSOR, "DTensor") is not None:
             _clear_dtensor_caches()
+
+
+def set_guard_from_lasting_thread(identity: Identity, original: Any) -> None:
+    """What fake tensors, which DTensor uses, call first.
+
+    Without a GPU, a CUDA build of torch 2.11 then keeps a pointer into the calling thread's own memory, and
+    crashes once that thread has ended.
+    """
+    if torch.__version__ >= "2.13" or not torch.backends.cuda.is_built() or torch.cuda.is_available():
+        original()
+    else:
+        _call_on_lasting_thread(original)
+
+
+@functools.cache
+def _call_on_lasting_thread(function: Callable[[], None]) -> None:
+    called = _thread.allocate_lock()
+
+    def call_and_stay() -> None:
+        function()
+        called.release()
+        threading.Event().wait()
+
+    called.acquire()
+    _thread.start_new_thread(call_and_stay, ())  # ``threading`` would give it to the rank
+    called.acquire()
 
 
 def inheritance() -> contextlib.AbstractContextManager[None]:
