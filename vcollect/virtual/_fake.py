@@ -26,6 +26,7 @@ class FakeRun:
 
     def __init__(self) -> None:
         self._functions = _FakeFunctions()
+        self._shapes = _torch_internals.ShapeCache()
         self._warned = threading.Event()
 
     @contextlib.contextmanager
@@ -42,7 +43,7 @@ class FakeRun:
         # Neither is a fault here: ``deepcopy`` asks for the pointer. The filters are the rank's own.
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
         warnings.filterwarnings("ignore", "Attempted to get default timeout for nccl")
-        with _torch_internals.FakeTensors(self._warned), self._functions:
+        with _torch_internals.FakeTensors(self._shapes, self._warned), self._functions:
             yield
 
 

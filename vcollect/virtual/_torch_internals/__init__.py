@@ -5,6 +5,7 @@ Nothing private is looked up at import, so a torch that moved something fails in
 
 from .devices import backward_within, cuda_is_usable, device_indices_through
 from .fake import FakeTensors, any_is_fake, fake_copy, forget_values, has_no_value, tensors_are_fake
+from .fake_cache import ShapeCache
 from .groups import PythonProcessGroup, PythonWork, release_work, unpack_reduce_op
 from .identity import Identity
 from .imports import import_locks, when_imported
@@ -22,6 +23,7 @@ __all__ = [
     "MemoryMeter",
     "PythonProcessGroup",
     "PythonWork",
+    "ShapeCache",
     "ThreadSettings",
     "Unobserved",
     "any_is_fake",

@@ -20,7 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from vcollect._warnings import VirtualRankWarning, warn_once
 
 from .._faults import call_site, needs_data
-from .modes import PlainMode, has_inner_tensors, in_torchs_fake_mode, tensors_in
+from .fake_cache import ShapeCache
+from .modes import DEVICE_QUERY, PlainMode, device_of, has_inner_tensors, in_torchs_fake_mode, tensors_in
 from .names import private
 
 T = TypeVar("T")
@@ -53,13 +54,15 @@ class FakeTensors(PlainMode):
 
     inherited = True  # by the threads that a rank starts
 
-    def __init__(self, warned: threading.Event) -> None:
+    def __init__(self, shapes: ShapeCache, warned: threading.Event) -> None:
         """``warned`` is set once any rank has been told that a value is NaN."""
         super().__init__()
-        self._warned = warned
+        self._shapes, self._warned = shapes, warned
         self.torchs_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is DEVICE_QUERY and type(args[0]) is FakeTensor:
+            return device_of(args[0])
         kwargs = kwargs or {}
         if has_inner_tensors(types):
             return NotImplemented  # the subclass comes back with the operators on its inner tensors
@@ -70,7 +73,7 @@ class FakeTensors(PlainMode):
                 return func._op_dk(private._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if not types and self._keeps_books(func, args, kwargs):
             return func(*args, **kwargs)
-        return self._on_fakes(func, args, kwargs)
+        return self._shapes.call(self.torchs_mode, self._on_fakes, func, args, kwargs)
 
     def _keeps_books(self, func: Any, args: Any, kwargs: Any) -> bool:
         """Whether an operator on no fake tensor is part of torch's own bookkeeping."""

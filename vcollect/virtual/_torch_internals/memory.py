@@ -13,9 +13,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from .._faults import UNKNOWN_SITE, call_site
-from .modes import PlainMode, has_inner_tensors, in_torchs_fake_mode, tensors_in
+from .modes import DEVICE_QUERY, PlainMode, device_of, has_inner_tensors, in_torchs_fake_mode, tensors_in
 
 
 class _ThisThread(threading.local):
@@ -67,6 +68,8 @@ class MemoryMeter(PlainMode):
         return self._levels.get("cuda") or self._levels.get("cpu") or _Level()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is DEVICE_QUERY and type(args[0]) is FakeTensor:
+            return device_of(args[0])
         if has_inner_tensors(types):
             return NotImplemented  # the subclass comes back with the operators on its inner tensors
         result = func(*args, **kwargs or {})

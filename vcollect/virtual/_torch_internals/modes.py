@@ -11,6 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .names import private
 
+# A fake tensor is asked for its device through this operator, more often than all others are called.
+DEVICE_QUERY = torch.ops.prim.device.default
+
+_META = torch.device("meta")
+
 
 class PlainMode(TorchDispatchMode):
     """A mode that lets operators such as ``flex_attention`` through, and does not import the compiler."""
@@ -20,6 +25,11 @@ class PlainMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the compiler is off on virtual ranks anyway
+
+
+def device_of(tensor: FakeTensor) -> torch.device:
+    """The answer to `DEVICE_QUERY`. Kernels see that the tensor has no data."""
+    return _META if tensor.fake_mode.in_kernel_invocation else tensor.fake_device
 
 
 def has_inner_tensors(types: Iterable[type]) -> bool:
