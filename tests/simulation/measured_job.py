@@ -1,0 +1,61 @@
+"""Training steps whose peak of memory and whose collectives a fake run has to predict.
+
+As a script, each real rank runs them on NCCL and saves what it has measured in the folder that it is given.
+"""
+
+import gc
+import json
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import vcollect as vc
+from vcollect._launch import joined
+from vcollect._watch._ledger import Ledger
+
+Llama = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "plan_llama.py"))["Llama"]
+LAYERS, WIDTH, CLASSES, TOKENS = 4, 2048, 8192, 2048
+
+
+def train(parallelism):
+    with torch.device("cuda"):
+        model = Llama(LAYERS, WIDTH, CLASSES)
+    if parallelism == "ddp":
+        model = DistributedDataParallel(model)
+    else:
+        mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        tokens = torch.randint(CLASSES, (1, TOKENS), device="cuda")
+        with torch.autocast("cuda", torch.bfloat16, enabled=parallelism == "ddp"):
+            vc.cross_entropy(model(tokens), tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def measure(parallelism):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    with (
+        vc.testing.watch(),
+        mock.patch.object(Ledger, "post", autospec=True, side_effect=Ledger.post) as post,
+    ):
+        train(parallelism)
+    calls = [each.args[1].description for each in post.call_args_list]
+    shapes = [[call.name, list(call.terms["shape"][0])] for call in calls]
+    return {"peak": torch.cuda.max_memory_allocated(), "calls": shapes}
+
+
+if __name__ == "__main__":
+    with joined("cuda"):
+        measured = {parallelism: measure(parallelism) for parallelism in ("fsdp", "ddp")}
+        Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(measured))
