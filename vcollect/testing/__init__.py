@@ -2,5 +2,6 @@
 
 from vcollect._watch import watch
 from vcollect.testing._matches import assert_matches_single_device
+from vcollect.testing._models.matches import assert_model_matches_single_device
 
-__all__ = ["assert_matches_single_device", "watch"]
+__all__ = ["assert_matches_single_device", "assert_model_matches_single_device", "watch"]

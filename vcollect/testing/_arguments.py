@@ -1,6 +1,6 @@
-"""Checks the arguments of `assert_matches_single_device`, and what its two functions return."""
+"""Checks the arguments that both assertions have, and what the two functions of a comparison return."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 
 
 def check(
-    sharded_fn: object, reference_fn: object, inputs: Any, dims: Any, world_sizes: Any, rtol: Any, atol: Any
+    functions: Mapping[str, object], inputs: Any, dims: Any, world_sizes: Any, rtol: Any, atol: Any
 ) -> list[int | None]:
     """Returns `dims`, counted from the front."""
-    for name, fn in (("sharded_fn", sharded_fn), ("reference_fn", reference_fn)):
+    for name, fn in functions.items():
         if not callable(fn):
             raise TypeError(f"{name} is {type(fn).__name__}; expected a callable")
     for name, items in (("inputs", inputs), ("dims", dims), ("world_sizes", world_sizes)):

@@ -1,6 +1,7 @@
 """Guesses which of the usual sharding bugs is behind a failure."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -9,6 +10,14 @@ from vcollect import virtual
 from vcollect.testing._comparison import Comparison
 from vcollect.testing._splits import Split
 from vcollect.testing._trial import Outcome, Trial
+
+__tracebackhide__ = True
+
+CUT_GRAPH = "no gradient arrives: the graph is cut, by detach or by a collective that autograd does not see"
+
+
+def fail(split: Split, fault: str, cause: str | None = None, error: Exception | None = None) -> NoReturn:
+    raise AssertionError(f"{split}: {explained(fault, cause)}") from error
 
 
 def explained(fault: str, cause: str | None) -> str:
@@ -39,7 +48,7 @@ def of_missing_reference_gradient(trial: Trial, outcomes: Sequence[Outcome]) -> 
 
 
 def _of_value(found: Comparison, split: Split, trial: Trial, index: int) -> str | None:
-    if cause := _not_finite(found, split):
+    if cause := of_not_finite(found, split):
         return cause
     if split.ranks == 1:
         return "not the sharding, since one rank holds everything: the formula or the tolerance"
@@ -49,7 +58,9 @@ def _of_value(found: Comparison, split: Split, trial: Trial, index: int) -> str 
             return "a skipped collective: each rank has the result of its own shard alone"
         if found.dim is None and _is_mean(found, own) and not _is_scaled(found, 1 / split.ranks):
             return "a mean of means: the result averages each shard's own. Add up sums and counts instead"
-    if cause := _factor(found, split, "result", "a sum where a mean belongs", "it is divided once too often"):
+    if cause := of_factor(
+        found, split, "result", "a sum where a mean belongs", "it is divided once too often"
+    ):
         return cause
     if found.dim is None and not all(accepts(part, first.to(found.whole.dtype)) for part in found.parts):
         return "a skipped collective: the ranks disagree on a result that they should share"
@@ -60,17 +71,15 @@ def _of_value(found: Comparison, split: Split, trial: Trial, index: int) -> str 
 
 def _of_gradient(found: Comparison, split: Split) -> str | None:
     if not any(part.any() for part in found.parts):
-        return (
-            "no gradient arrives: the graph is cut, by detach or by a collective that autograd does not see"
-        )
-    if cause := _not_finite(found, split):
+        return CUT_GRAPH
+    if cause := of_not_finite(found, split):
         return cause
     if found.dim is None and found.tolerance.accepts(
         torch.stack([*found.parts]).double().sum(0), found.whole
     ):
         return "each rank has only its own part of a replicated input's gradient: sum it with vc.replicate"
     too_large = "backward sums an upstream gradient that is already the same on every rank"
-    if cause := _factor(found, split, "gradient", too_large, "backward averages what it should not"):
+    if cause := of_factor(found, split, "gradient", too_large, "backward averages what it should not"):
         return cause
     if split.ranks > 1:
         return (
@@ -79,7 +88,7 @@ def _of_gradient(found: Comparison, split: Split) -> str | None:
     return None
 
 
-def _not_finite(found: Comparison, split: Split) -> str | None:
+def of_not_finite(found: Comparison, split: Split) -> str | None:
     if not any((expected.isfinite() & ~actual.isfinite()).any() for actual, expected in found.pairs()):
         return None
     if split.has_empty:
@@ -98,7 +107,7 @@ def _is_scaled(found: Comparison, factor: float) -> bool:
     return all(found.tolerance.accepts(part.double() / factor, expected) for part, expected in found.pairs())
 
 
-def _factor(found: Comparison, split: Split, what: str, too_large: str, too_small: str) -> str | None:
+def of_factor(found: Comparison, split: Split, what: str, too_large: str, too_small: str) -> str | None:
     if _is_scaled(found, split.ranks):
         return f"the {what} is {split.ranks}× the reference: the world size. Perhaps {too_large}"
     if _is_scaled(found, 1 / split.ranks):

@@ -40,7 +40,7 @@ class Tolerance:
             return cls(0, 0, False)
         floats = [dtype for dtype in (*dtypes, whole.dtype) if dtype.is_floating_point]
         if rtol is None:
-            rtol = max(_RTOL.get(dtype, 2 * torch.finfo(dtype).eps) for dtype in floats)
+            rtol = max(map(default_rtol, floats))
         if atol is None:
             # In proportion to the tensor: under a fixed atol, the small gradient of a mean would always pass.
             scale = _scale(whole)
@@ -147,6 +147,10 @@ class Comparison:
                     f"in {expected[wrong].abs().median():.3g}, which atol={self.tolerance.atol:.3g} hides"
                 )
         return None
+
+
+def default_rtol(dtype: torch.dtype) -> float:
+    return _RTOL.get(dtype, 2 * torch.finfo(dtype).eps)
 
 
 def is_narrow(dtype: torch.dtype) -> bool:

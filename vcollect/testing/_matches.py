@@ -1,7 +1,7 @@
 """`assert_matches_single_device`: compares the sharded function with the reference on every split."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -68,7 +68,8 @@ def assert_matches_single_device(
         ...     dims=[1],
         ... )
     """
-    dims = _arguments.check(sharded_fn, reference_fn, inputs, dims, world_sizes, rtol, atol)
+    functions = {"sharded_fn": sharded_fn, "reference_fn": reference_fn}
+    dims = _arguments.check(functions, inputs, dims, world_sizes, rtol, atol)
     grad_mode = torch.is_grad_enabled()
     floats = [i for i, x in enumerate(inputs) if is_float(x)]
     wanted = ([i for i in floats if inputs[i].requires_grad] or floats) if grad_mode else []
@@ -86,7 +87,7 @@ def assert_matches_single_device(
             if not allow_overwrite:
                 _check_inputs(trial, split, outcomes)
             if second_look and (fault := second_look.fault(split, outcomes, found)):
-                _fail(split, fault)
+                _causes.fail(split, fault)
 
     if fault := _vacuous.fault(trial):
         raise AssertionError(f"nothing to compare: {fault}")
@@ -98,7 +99,7 @@ def _run(trial: Trial, split: Split, earlier: Sequence[Outcome] | None = None) -
     try:
         return trial.run(split, earlier)
     except Exception as error:
-        _fail(split, f"{type(error).__name__}: {error}", _causes.of_error(error, split), error)
+        _causes.fail(split, f"{type(error).__name__}: {error}", _causes.of_error(error, split), error)
 
 
 def _check_values(
@@ -107,13 +108,15 @@ def _check_values(
     expected = len(trial.reference.results)
     for rank, outcome in enumerate(outcomes):
         if len(outcome.results) != expected:
-            _fail(split, f"rank {rank} has {len(outcome.results)} results, and the reference {expected}")
+            _causes.fail(
+                split, f"rank {rank} has {len(outcome.results)} results, and the reference {expected}"
+            )
     found = trial.values(outcomes, rtol)
     for i, each in enumerate(found):
         if fault := each.shape_fault():
-            _fail(split, fault)
+            _causes.fail(split, fault)
         if fault := each.element_fault():
-            _fail(split, fault, _causes.of_elements(each, split, trial, i))
+            _causes.fail(split, fault, _causes.of_elements(each, split, trial, i))
     return found
 
 
@@ -124,21 +127,17 @@ def _check_gradients(
     missing = _causes.of_missing_reference_gradient(trial, outcomes)
     for i, each in enumerate(found):
         if not trial.reference_has_gradient and any(part.any() for part in each.parts):
-            _fail(split, f"nothing to compare {each.name} with: reference_fn gives none", missing)
+            _causes.fail(split, f"nothing to compare {each.name} with: reference_fn gives none", missing)
         if fault := each.element_fault():
-            _fail(split, fault, missing or _causes.of_elements(each, split, trial, i))
+            _causes.fail(split, fault, missing or _causes.of_elements(each, split, trial, i))
     return found
 
 
 def _check_inputs(trial: Trial, split: Split, outcomes: list[Outcome]) -> None:
     for rank, outcome in enumerate(outcomes):
         if overwritten := outcome.overwritten - trial.reference_changes:
-            _fail(
+            _causes.fail(
                 split,
                 f"rank {rank} overwrites input {min(overwritten)}, and reference_fn does not. "
                 "Work on a clone of it or, if this is intended, pass allow_overwrite=True",
             )
-
-
-def _fail(split: Split, fault: str, cause: str | None = None, error: Exception | None = None) -> NoReturn:
-    raise AssertionError(f"{split}: {_causes.explained(fault, cause)}") from error

@@ -51,21 +51,25 @@ def noise(trial: Trial, split: Split, earlier: Sequence[Outcome], found: Sequenc
 def _sensitivity(trial: Trial, found: Sequence[Comparison]) -> list[float]:
     """The most by which the reference changes when each input moves by up to one step of fp32."""
     generator = torch.Generator().manual_seed(0)
-
-    def moved(x: Tensor) -> Tensor:
-        steps = torch.rand(x.shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
-        return x.detach().double() * (1 + torch.finfo(torch.float32).eps * steps.to(x.device))
-
-    again = Trial(trial.task, [moved(x) if is_float(x) else x for x in trial.inputs]).reference
+    eps = torch.finfo(torch.float32).eps
+    again = Trial(
+        trial.task, [moved(x, eps, generator) if is_float(x) else x for x in trial.inputs]
+    ).reference
     return [
         largest_finite([new.cpu().double() - old.whole.double()])
         for old, new in zip(found, [*again.results, *again.gradients], strict=False)
     ]
 
 
+def moved(x: Tensor, eps: float, generator: torch.Generator) -> Tensor:
+    """`x` in float64, with each element changed at random by up to `eps` of its size."""
+    steps = torch.rand(x.shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
+    return x.detach().double() * (1 + eps * steps.to(x.device))
+
+
 def rounds_to_16_bits(trial: Trial, split: Split, earlier: Sequence[Outcome]) -> bool:
     """Whether either function makes a tensor narrower than fp32 from these inputs, as a cast does."""
-    watcher = _NarrowWatcher()
+    watcher = NarrowWatcher()
     with watcher:
         Trial(trial.task, trial.inputs)  # runs the reference
     # One rank at a time. A mode saves and restores flags of the whole process, so modes that overlap on
@@ -73,15 +77,17 @@ def rounds_to_16_bits(trial: Trial, split: Split, earlier: Sequence[Outcome]) ->
     for rank in range(split.ranks):
         if not watcher.found:
             trial.run(split, earlier, {rank: watcher})
-    return watcher.found
+    return bool(watcher.found)
 
 
-class _NarrowWatcher(TorchDispatchMode):
-    found = False
+class NarrowWatcher(TorchDispatchMode):
+    """Collects the dtypes narrower than fp32 of the tensors that are made inside it."""
+
+    found: frozenset[torch.dtype] = frozenset()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             tensors = [x for x in _pytree.tree_leaves(result) if isinstance(x, Tensor)]
-            self.found |= any(is_narrow(x.dtype) for x in tensors)
+            self.found |= {x.dtype for x in tensors if is_narrow(x.dtype)}
         return result

@@ -151,15 +151,7 @@ class _Call:
     """One call of a function, on its own copies of the inputs."""
 
     def __init__(self, name: str, fn: Callable[..., Any], inputs: Sequence[Any], wanted: list[int]) -> None:
-        memo: dict[int, Any] = {}  # one for all, so that inputs which point at each other still do
-        self._originals = [
-            x.detach().requires_grad_(i in wanted) if isinstance(x, Tensor) else _deep_copy(i, x, memo)
-            for i, x in enumerate(inputs)
-        ]
-        self._arguments = [
-            x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x
-            for x in self._originals
-        ]
+        self._originals, self._arguments = own_copies(inputs, wanted)
         self.leaves: list[Tensor] = [self._originals[i] for i in wanted]
         self.results = _arguments.results(name, fn(*self._arguments))
 
@@ -192,6 +184,18 @@ class _Call:
             # Reentrant checkpoints refuse `torch.autograd.grad`, and `inputs=` too.
             torch.autograd.backward([x for x, _ in pairs], [u for _, u in pairs])
         return [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense() for leaf in self.leaves]
+
+
+def own_copies(inputs: Sequence[Any], wanted: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    """The inputs as leaves, of which the `wanted` ones require a gradient, and copies that a call may change."""
+    memo: dict[int, Any] = {}  # one for all, so that inputs which point at each other still do
+    leaves = [
+        x.detach().requires_grad_(i in wanted) if isinstance(x, Tensor) else _deep_copy(i, x, memo)
+        for i, x in enumerate(inputs)
+    ]
+    return leaves, [
+        x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in leaves
+    ]
 
 
 def is_float(x: object) -> bool:

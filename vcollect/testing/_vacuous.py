@@ -16,11 +16,11 @@ def fault(trial: Trial) -> str | None:
     if not any(x.numel() for x in results):
         return "every result of reference_fn is empty. Pass inputs that give it some elements"
     for i, x in enumerate(results):
-        if _only_nan(x):
+        if only_nan(x):
             name = "the result" if len(results) == 1 else f"result {i}"
             return f"{name} of reference_fn has only {_contents(x)}. {_NAN_ADVICE}"
     for i, x in zip(wanted, trial.reference.gradients, strict=True):
-        if _only_nan(x):
+        if only_nan(x):
             return (
                 f"the reference's gradient of input {i} has only {_contents(x)}. {_NAN_ADVICE}. To leave "
                 "this gradient out, set requires_grad on other inputs alone, or call under torch.no_grad()"
@@ -34,7 +34,7 @@ def fault(trial: Trial) -> str | None:
     return None
 
 
-def _only_nan(x: Tensor) -> bool:
+def only_nan(x: Tensor) -> bool:
     """Zeros do not count beside NaN: they are what masked columns and ignored rows give in any code."""
     return is_float(x) and bool(x.isnan().any()) and bool((x.isnan() | (x == 0)).all())
 
