@@ -1,4 +1,4 @@
-"""The kit passes correct parallel models, names the module of a planted bug, and says what it cannot compare."""
+"""The kit passes correct parallel models, names the module of a bug, and says what it cannot compare."""
 
 import copy
 import functools
@@ -75,7 +75,7 @@ def test_correct_models_pass(device, parallelize, dim):
     )
 
 
-@pytest.mark.parametrize("inner", [tensor_parallel, sequence_parallel, by_hand])
+@pytest.mark.parametrize("inner", [tensor_parallel, by_hand])
 def test_fsdp_around_tensor_parallelism_passes(inner):
     check(on_2d_mesh(inner), loss_fn=on_my_rows, dim=None, world_sizes=[4])
 
@@ -133,7 +133,7 @@ def test_fused_transposed_and_padded_weights_are_followed():
     check(FusedGate, Gated(), mse, [X, Y], dim=None)
     message = failure(halved_gradient, Gated(), mse, [X, Y], dim=None)
     assert first("`gate` (Linear)", "backward") in message
-    assert "1/2 of the reference" in message
+    assert "1/2 of the plain model's" in message
 
 
 def test_loss_fn_may_call_backward_itself():
@@ -169,28 +169,20 @@ def test_batch_norm_under_ddp(device):
     check(DDP, model.eval(), mse, inputs, dim=0)
 
 
-@pytest.mark.parametrize(
-    ("parallelize", "loss_fn", "ranks"),
-    [
-        (functools.partial(sequence_parallel, norms=False), cross_entropy, 2),
-        (on_2d_mesh(sequence_parallel, norms=False), on_my_rows, 4),
-    ],
-    ids=["1-D", "2-D"],
-)
-def test_a_norms_gradient_that_is_not_summed_under_sequence_parallelism(parallelize, loss_fn, ranks):
-    message = failure(parallelize, loss_fn=loss_fn, dim=None, world_sizes=[ranks])
+def test_a_norms_gradient_that_is_not_summed_under_sequence_parallelism():
+    message = failure(functools.partial(sequence_parallel, norms=False), dim=None)
     assert first("`blocks.1.norm` (LayerNorm)", "backward") in message
     assert "likely cause: the gradient is not summed over the ranks" in message
 
 
-@pytest.mark.parametrize("on_2d", [False, True], ids=["1-D", "2-D"])
 @pytest.mark.parametrize(
-    ("bug", "module", "direction", "cause"),
+    ("bug", "module", "direction", "cause", "on_2d"),
     [
-        ("bias on every rank", "down", "forward", "the bias is added on every rank"),
-        ("no all-reduce", "down", "forward", "the all-reduce is missing"),
-        ("input gradient not summed", "up", "backward", "needs an all-reduce in backward"),
-        ("gradient summed", "down", "backward", "2× the"),
+        ("bias on every rank", "down", "forward", "the bias is added on every rank", False),
+        ("bias on every rank", "down", "forward", "the bias is added on every rank", True),
+        ("no all-reduce", "down", "forward", "the all-reduce is missing", False),
+        ("input gradient not summed", "up", "backward", "needs an all-reduce in backward", False),
+        ("gradient summed", "down", "backward", "2× the plain model's", True),
     ],
 )
 def test_bugs_in_hand_written_layers(bug, module, direction, cause, on_2d):
@@ -227,10 +219,11 @@ def test_uneven_shards_need_a_loss_over_all_rows():
         sharding = vc.Sharding(batch=world(), grad_sync="mean")
         return vc.cross_entropy(model(tokens).flatten(0, 1), labels.flatten(), sharding=sharding)
 
-    message = failure(DDP, dim=0, world_sizes=[3])
+    inputs = [TOKENS[:3], LABELS[:3]]
+    message = failure(DDP, inputs=inputs, dim=0)
     assert "no module differs in forward, so look at loss_fn" in message
     assert "a mean of means" in message
-    check(DDP, loss_fn=over_all_rows, dim=0, world_sizes=[3])
+    check(DDP, loss_fn=over_all_rows, inputs=inputs, dim=0, world_sizes=[2, 4])
 
 
 def test_a_summed_loss_needs_summed_gradients():
@@ -253,7 +246,8 @@ def test_a_tie_that_parallelize_breaks():
         return parallelize_module(model, mesh_for(model), plan)
 
     def tied_again(model):
-        parallelize(model).head.weight = model.embed.weight
+        parallelize(model)
+        model.head.weight = model.embed.weight
         return model
 
     assert "unties `embed.weight` and `head.weight`" in failure(

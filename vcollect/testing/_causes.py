@@ -56,11 +56,9 @@ def _of_value(found: Comparison, split: Split, trial: Trial, index: int) -> str 
     if (own := trial.alone(split, index)) is not None:
         if all(map(accepts, found.parts, own)):
             return "a skipped collective: each rank has the result of its own shard alone"
-        if found.dim is None and _is_mean(found, own) and not _is_scaled(found, 1 / split.ranks):
+        if found.dim is None and _is_mean(found, own) and not is_scaled(found, 1 / split.ranks):
             return "a mean of means: the result averages each shard's own. Add up sums and counts instead"
-    if cause := of_factor(
-        found, split, "result", "a sum where a mean belongs", "it is divided once too often"
-    ):
+    if cause := _factor(found, split, "result", "a sum where a mean belongs", "it is divided once too often"):
         return cause
     if found.dim is None and not all(accepts(part, first.to(found.whole.dtype)) for part in found.parts):
         return "a skipped collective: the ranks disagree on a result that they should share"
@@ -79,7 +77,7 @@ def _of_gradient(found: Comparison, split: Split) -> str | None:
     ):
         return "each rank has only its own part of a replicated input's gradient: sum it with vc.replicate"
     too_large = "backward sums an upstream gradient that is already the same on every rank"
-    if cause := of_factor(found, split, "gradient", too_large, "backward averages what it should not"):
+    if cause := _factor(found, split, "gradient", too_large, "backward averages what it should not"):
         return cause
     if split.ranks > 1:
         return (
@@ -103,13 +101,13 @@ def _is_mean(found: Comparison, own: list[Tensor]) -> bool:
     return all(found.tolerance.accepts(part, mean) for part in found.parts)
 
 
-def _is_scaled(found: Comparison, factor: float) -> bool:
+def is_scaled(found: Comparison, factor: float) -> bool:
     return all(found.tolerance.accepts(part.double() / factor, expected) for part, expected in found.pairs())
 
 
-def of_factor(found: Comparison, split: Split, what: str, too_large: str, too_small: str) -> str | None:
-    if _is_scaled(found, split.ranks):
+def _factor(found: Comparison, split: Split, what: str, too_large: str, too_small: str) -> str | None:
+    if is_scaled(found, split.ranks):
         return f"the {what} is {split.ranks}× the reference: the world size. Perhaps {too_large}"
-    if _is_scaled(found, 1 / split.ranks):
+    if is_scaled(found, 1 / split.ranks):
         return f"the {what} is 1/{split.ranks} of the reference: one over the world size. Perhaps {too_small}"
     return None

@@ -187,7 +187,7 @@ class _Call:
 
 
 def own_copies(inputs: Sequence[Any], wanted: Sequence[int]) -> tuple[list[Any], list[Any]]:
-    """The inputs as leaves, of which the `wanted` ones require a gradient, and copies that a call may change."""
+    """The inputs as leaves, with a gradient if `wanted`, and copies of those that a call may change."""
     memo: dict[int, Any] = {}  # one for all, so that inputs which point at each other still do
     leaves = [
         x.detach().requires_grad_(i in wanted) if isinstance(x, Tensor) else _deep_copy(i, x, memo)

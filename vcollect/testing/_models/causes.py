@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from vcollect.testing import _causes
+from vcollect.testing._comparison import Comparison
 from vcollect.testing._models.layouts import Match, group_sizes, match
 from vcollect.testing._models.names import owner_of
 from vcollect.testing._models.search import Difference
@@ -22,9 +23,7 @@ def of_loss(verdict: Verdict, split: Split) -> str | None:
     found = verdict.losses()
     if not all(loss.isfinite() for loss in found.parts):
         return _causes.of_not_finite(found, split)
-    if cause := _causes.of_factor(
-        found, split, "loss", "a sum where a mean belongs", "it is divided too often"
-    ):
+    if cause := _of_factor(found, split, "loss", "a sum where a mean belongs", "it is divided too often"):
         return cause
     losses = [loss.item() for loss in found.parts]
     if min(losses) < found.whole < max(losses):
@@ -97,7 +96,7 @@ def of_gradient(wrong: WrongGradient, model: nn.Module, verdict: Verdict, split:
                 "norm's weight does under sequence parallelism: all-reduce it"
             )
         if found.tolerance.accepts(distinct.mean(0), found.whole):
-            return "the gradient is not averaged over the ranks: DDP or FSDP is missing, bypassed or told not to sync"
+            return "the gradient is not averaged over the ranks: DDP or FSDP is missing, or does not sync"
     too_small = "a gradient is averaged that should be summed"
     if verdict.loss_is_a_sum():
         too_small = (
@@ -105,7 +104,16 @@ def of_gradient(wrong: WrongGradient, model: nn.Module, verdict: Verdict, split:
         )
     elif split.sizes:
         too_small += ", as when a loss over all ranks' rows lacks grad_sync='mean'"
-    return _causes.of_factor(found, split, "gradient", "it is summed where it should not be", too_small)
+    return _of_factor(found, split, "gradient", "it is summed where it should not be", too_small)
+
+
+def _of_factor(found: Comparison, split: Split, what: str, too_large: str, too_small: str) -> str | None:
+    for size in group_sizes(split.ranks):
+        if _causes.is_scaled(found, size):
+            return f"the {what} is {size}× the plain model's. Perhaps {too_large}"
+        if _causes.is_scaled(found, 1 / size):
+            return f"the {what} is 1/{size} of the plain model's. Perhaps {too_small}"
+    return None
 
 
 def _of_bias(found: Difference, bias: object, split: Split, rtol: float) -> str | None:

@@ -39,7 +39,7 @@ def vacuous(plain: Step, grad_mode: bool) -> str | None:
             return f"the plain model's gradient of `{name}` has only NaN, or NaN and 0. Look for a 0 * inf"
     if grad_mode and not largest_gradient(plain):
         return (
-            "no parameter of the plain model gets a gradient other than 0. loss_fn has to compute the loss from "
+            "no parameter of the plain model gets a gradient other than 0. loss_fn has to use "
             "the model that it is given. To compare only the loss, call under torch.no_grad()"
         )
     return None

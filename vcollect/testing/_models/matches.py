@@ -117,7 +117,7 @@ def _judge(
 
 
 def _in_fp32(job: Job, split: Split, atol: float | None) -> Verdict | None:
-    """Fails if a 16-bit job differs on the same values in fp32. Returns None for one that needs its 16 bits."""
+    """Fails if a 16-bit job differs on the same values in fp32. Returns None if it needs its 16 bits."""
     inputs = [
         wide.requires_grad_(x.requires_grad) if is_float(x) else wide
         for x, wide in zip(job.inputs, _rounding.widened(job.inputs), strict=True)

@@ -94,7 +94,7 @@ class Recorder:
 
 
 def first_to_draw(events: Sequence[Event]) -> Call | None:
-    """The first call that takes numbers from torch's default generators, or the innermost if they are nested."""
+    """The first call to end that has taken numbers from torch's default generators."""
     at_start = {event.call: event.random_state for event in events if not event.is_output}
     return next((e.call for e in events if e.is_output and e.random_state != at_start[e.call]), None)
 

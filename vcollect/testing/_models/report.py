@@ -24,8 +24,9 @@ def describe(job: Job, split: Split, verdict: Verdict) -> str:
         return f"{fault}\n  note: no module is named, since recording them raised {error!r}"
     if drawing := first_to_draw(plain):
         return (
-            f"cannot compare: {_title(job.model, drawing.module)} draws random numbers, as dropout does, and the "
-            f"ranks' draws need not be the plain model's. Set its probability to 0, or call eval() on it\n  {fault}"
+            f"cannot compare: {_title(job.model, drawing.module)} draws random numbers, as dropout does, "
+            "and the ranks' draws need not be the plain model's. Set its probability to 0, or call eval() "
+            f"on it\n  {fault}"
         )
 
     # Activations are many and their noise is not measured, so they get more room than the results.

@@ -1,4 +1,4 @@
-"""Follows the recorded activations forward, and their gradients backward, to the first module that differs."""
+"""Follows the activations forward, and their gradients backward, to the first module that differs."""
 
 import collections
 import dataclasses
@@ -54,7 +54,7 @@ class Search:
         return start if is_wrong or loss_differs else None
 
     def backward(self, wrong: Sequence[WrongGradient]) -> tuple[Difference | None, WrongGradient]:
-        """The first wrong gradient of a parameter and, if that is only a consequence, where the error began."""
+        """The first wrong gradient of a parameter and, if the error began earlier, where it did."""
         places = [self._place_of(each.name) for each in wrong]
         # Of several in one place, the parameter that is defined last is usually the first in backward.
         place, index = max(zip(places, range(len(wrong)), strict=True))
@@ -97,7 +97,11 @@ class Search:
 
 
 def _first_difference(compared: Sequence[Difference]) -> tuple[Difference | None, bool]:
-    """The first wrong tensor, or the partial sum that leads up to it or to the end, and whether one was wrong."""
+    """The first wrong tensor, and whether there is one.
+
+    A partial sum is right if the ranks add it up later. If it leads straight to the wrong tensor or to the
+    end, they never do, and it is returned instead.
+    """
     right = {found.event.call for found in compared if found.leaves_module and found.match is Match.SAME}
     start = None
     for found in compared:

@@ -1,8 +1,8 @@
 """Finds which elements of the plain model's parameters each rank holds.
 
 Most parameters keep their place and their full value, as DTensors do. A hand-written layer may instead keep a
-slice, or fuse, transpose or pad its weights. To follow those, `parallelize` runs once more, on a model in which
-every element holds its own serial number.
+slice, or fuse, transpose or pad its weights. To follow those, `parallelize` runs once more, on a model in
+which every element holds its own serial number.
 """
 
 import copy
@@ -17,8 +17,8 @@ from vcollect import virtual
 from vcollect.testing._models.step import Held, Job, Step
 from vcollect.testing._models.tensors import gathered
 
-# Serial numbers are consecutive fp32 values, counted from the bits of 2**20. So no padding is taken for one, and
-# there are far more of them than the 2**24 integers that fp32 can count.
+# Serial numbers are consecutive fp32 values, counted from the bits of 2**20. So padding is not taken for
+# one, and there are far more of them than the 2**24 integers that fp32 can count.
 _FIRST_SERIAL = 0x49800000
 
 
@@ -54,8 +54,9 @@ def place(job: Job, plain: Step, steps: Sequence[Step]) -> Placement:
             shards += found
             if not found and held.gradient is not None and held.gradient.any():
                 gap = gap or (
-                    f"`{name}` on rank {rank}, of shape {[*held.value.shape]}, is no part of the plain model. "
-                    "parallelize has to copy each parameter from its argument, with no change of values or dtype"
+                    f"`{name}` on rank {rank}, of shape {[*held.value.shape]}, is no part of the plain "
+                    "model. parallelize has to copy each parameter from its argument, with its values and "
+                    "its dtype"
                 )
     return Placement(shards, gap or _left_out(plain, shards))
 
@@ -115,8 +116,8 @@ def _left_out(plain: Step, shards: Sequence[Shard]) -> str | None:
     for name, elements in missing.items():
         if elements.any():
             return (
-                f"no rank has a parameter for {int(elements.sum())} of the {len(elements)} elements of `{name}`. "
-                "Keep each shard as an nn.Parameter of the module that parallelize returns"
+                f"no rank has a parameter for {int(elements.sum())} of the {len(elements)} elements of "
+                f"`{name}`. Keep each shard as an nn.Parameter of the module that parallelize returns"
             )
     return None
 

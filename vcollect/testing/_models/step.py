@@ -94,7 +94,7 @@ class Job:
             loss = _checked_loss(self.loss_fn(model, *arguments))
             if loss.requires_grad:  # otherwise `loss_fn` may have called backward itself
                 loss.backward()
-        # The collectives that gather DTensors must not pair up with one that another rank's step still waits in.
+        # Gathering a DTensor must not pair up with a collective in which another rank's step still waits.
         dist.barrier()
         held = {
             name: Held(plain_names.get(x), values[name], None if x.grad is None else gathered(x.grad))

@@ -10,7 +10,7 @@ def is_dtensor(x: object) -> bool:
 
 
 def gathered(x: Any) -> Tensor:
-    """A dense copy on the CPU. For a DTensor it is the full tensor, so all ranks of its mesh must call this."""
+    """A dense copy on the CPU. A DTensor gives its full tensor, so all ranks of its mesh must call this."""
     x = x.detach()
     if is_dtensor(x):
         x = x.full_tensor()
