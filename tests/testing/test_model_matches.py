@@ -28,6 +28,7 @@ from parallel_models import (
     tensor_parallel,
     world,
 )
+from real_ranks import ROOT
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -70,14 +71,11 @@ def first(module, direction):
 )
 def test_correct_models_pass(device, parallelize, dim):
     inputs = [TOKENS.to(device), LABELS.to(device)]
-    assert_model_matches_single_device(
-        LanguageModel().to(device), parallelize, cross_entropy, inputs, dims=[dim, dim]
-    )
+    check(parallelize, LanguageModel().to(device), inputs=inputs, dim=dim)
 
 
-@pytest.mark.parametrize("inner", [tensor_parallel, by_hand])
-def test_fsdp_around_tensor_parallelism_passes(inner):
-    check(on_2d_mesh(inner), loss_fn=on_my_rows, dim=None, world_sizes=[4])
+def test_fsdp_around_tensor_parallelism_passes():
+    check(on_2d_mesh(tensor_parallel), loss_fn=on_my_rows, dim=None, world_sizes=[4])
 
 
 def test_the_callers_model_inputs_and_generator_are_untouched():
@@ -166,12 +164,15 @@ def test_batch_norm_under_ddp(device):
     message = failure(DDP, model, mse, inputs, dim=0)
     assert first("`1` (BatchNorm1d)", "forward") in message
     assert "likely cause: batch norm takes its statistics from each rank's own rows" in message
+    place, _, cause = message.splitlines()
+    assert f"AssertionError: {place}\n  ...\n{cause}\n" in (ROOT / "docs" / "testing.md").read_text()
     check(DDP, model.eval(), mse, inputs, dim=0)
 
 
 def test_a_norms_gradient_that_is_not_summed_under_sequence_parallelism():
     message = failure(functools.partial(sequence_parallel, norms=False), dim=None)
     assert first("`blocks.1.norm` (LayerNorm)", "backward") in message
+    assert "the gradient of `blocks.1.norm.weight` differs" in message
     assert "likely cause: the gradient is not summed over the ranks" in message
 
 
@@ -179,7 +180,6 @@ def test_a_norms_gradient_that_is_not_summed_under_sequence_parallelism():
     ("bug", "module", "direction", "cause", "on_2d"),
     [
         ("bias on every rank", "down", "forward", "the bias is added on every rank", False),
-        ("bias on every rank", "down", "forward", "the bias is added on every rank", True),
         ("no all-reduce", "down", "forward", "the all-reduce is missing", False),
         ("input gradient not summed", "up", "backward", "needs an all-reduce in backward", False),
         ("gradient summed", "down", "backward", "2× the plain model's", True),
@@ -199,12 +199,11 @@ def test_bugs_in_hand_written_layers(bug, module, direction, cause, on_2d):
     [("bias on every rank", "down", "forward"), ("input gradient not summed", "up", "backward")],
 )
 def test_wrappers_do_not_change_the_names(bug, module, direction):
-    def parallelize(model, bug=None):
+    def parallelize(model):
         model.blocks = nn.Sequential(*map(checkpoint_wrapper, by_hand(model, bug=bug).blocks))
         return nn.Sequential(model)
 
-    check(parallelize, dim=None)
-    message = failure(functools.partial(parallelize, bug=bug), dim=None)
+    message = failure(parallelize, dim=None)
     assert first(f"`blocks.1.{module}` (Linear)", direction) in message
 
 

@@ -56,12 +56,13 @@ class Search:
     def backward(self, wrong: Sequence[WrongGradient]) -> tuple[Difference | None, WrongGradient]:
         """The first wrong gradient of a parameter and, if the error began earlier, where it did."""
         places = [self._place_of(each.name) for each in wrong]
-        # Of several in one place, the parameter that is defined last is usually the first in backward.
+        # Of several in one place, the module that is defined last is usually the first in backward.
         place, index = max(zip(places, range(len(wrong)), strict=True))
+        first = next(each for each in wrong if owner_of(each.name) == owner_of(wrong[index].name))
         before = self._pairs[place + 1 :][::-1]
         factor = self._gradient_factor(before)
         compared = [found for pair in before if (found := self._compare(*pair, True, factor))]
-        return _first_difference(compared)[0], wrong[index]
+        return _first_difference(compared)[0], first
 
     def _place_of(self, parameter: str) -> int:
         """The event at which backward has finished this parameter's gradient, or -1 if none tells."""
