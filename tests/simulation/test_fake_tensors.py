@@ -55,6 +55,15 @@ def test_every_operation_runs_forward_and_backward(operation):
     assert list(fake) == list(real)
 
 
+def test_checks_of_agreement_pass():
+    def fn():
+        with vc.checked():
+            split = vc.Sharding(vocab=dist.group.WORLD)
+            return vc.cross_entropy(torch.randn(4, 6), torch.randint(12, (4,)), sharding=split).shape
+
+    assert run(fn, 2, fake=True) == [()] * 2
+
+
 def test_tensors_of_any_size_take_no_memory_and_arguments_become_fake():
     def fn(model):
         x = torch.ones(10**6, 10**6)
@@ -77,8 +86,10 @@ def test_the_callers_tensors_are_left_alone():
         model(torch.ones(2)).sum().backward()
         torch.optim.AdamW(model.parameters(), weight_decay=1).step()
         dist.all_reduce(model.weight.data)
+        return table.numpy().tolist()
 
-    run(fn, 2, fake=True)
+    table = torch.arange(3.0)
+    assert run(fn, 2, fake=True) == [[0, 1, 2]] * 2
     assert torch.equal(model.weight, before)
 
 

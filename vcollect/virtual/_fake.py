@@ -58,7 +58,8 @@ class _FakeFunctions(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.device:
-            return self.on_cpu(func(*args, **kwargs))
+            is_index = len(args) == 1 and type(args[0]) is int  # which torch refuses without a GPU
+            return self.on_cpu(func("cuda") if is_index else func(*args, **kwargs))
         if func is torch.Tensor.cuda:
             self.on_cpu("cuda")
             return args[0]
@@ -68,13 +69,18 @@ class _FakeFunctions(TorchFunctionMode):
             return format(args[0].item(), args[1])
         if func is torch.Tensor.__bool__ and _torch_internals.has_no_value(args[0]):
             raise needs_data("a value", sys._getframe())  # it would be NaN, which is true
-        if func in (torch.Tensor.numpy, torch.Tensor.__array__) and _torch_internals.any_is_fake(args):
-            raise needs_data("an array", sys._getframe())
+        if func is torch.Tensor.numpy or func is torch.Tensor.__array__:
+            if _torch_internals.any_is_fake(args):
+                raise needs_data("an array", sys._getframe())
+            with _torch_internals.Unobserved():  # or torch would detach it first, into a fake tensor
+                return func(*args, **kwargs)
         if func is torch.Tensor.__reduce_ex__ and _torch_internals.any_is_fake(args[:1]):
             return _pickled(args[0])
         if "device" in kwargs:
             kwargs = {**kwargs, "device": self.on_cpu(kwargs["device"])}
-        elif len(args) > 1 and (func is torch.Tensor.to or func is torch._C._nn._parse_to):
+        elif args and func is _torch_internals.PARSE_MODULE_TO:
+            args = (self.on_cpu(args[0]), *args[1:])
+        elif len(args) > 1 and func is torch.Tensor.to:
             args = (args[0], self.on_cpu(args[1]), *args[2:])
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}

@@ -12,12 +12,13 @@ from .imports import import_locks, when_imported
 from .memory import MemoryMeter
 from .names import self_check
 from .patches import virtualized
-from .stand_ins import gpu_stand_ins
+from .stand_ins import PARSE_MODULE_TO, gpu_stand_ins
 from .state import attention_order, before_attention_order_is_set, slots
 from .tensors import Unobserved, versions
 from .threads import ThreadSettings, inheritance, rank_thread
 
 __all__ = [
+    "PARSE_MODULE_TO",
     "FakeTensors",
     "Identity",
     "MemoryMeter",

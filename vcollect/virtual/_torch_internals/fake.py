@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_map_only
 
 from vcollect._warnings import VirtualRankWarning, warn_once
 
@@ -26,7 +27,7 @@ from .names import private
 
 T = TypeVar("T")
 
-# These parts of torch keep their own books in small tensors: pickled objects, the ranks of a mesh, the sizes
+# These modules keep their own books in small tensors: pickled objects, the ranks of a mesh, the sizes
 # of DDP's buckets, a sampler's indices, an optimizer's steps. Those stay real.
 _BOOKKEEPERS = (
     "torch.autograd.graph",
@@ -41,6 +42,9 @@ _BOOKKEEPERS = (
     "torch.nn.parallel.distributed",
     "torch.optim",
     "torch.utils.data",
+    "vcollect._ops.dtensors",
+    "vcollect._ops.slices",
+    "vcollect._ranks",
 )
 # What lies between the code that calls an operator and a mode.
 _GO_BETWEENS = ("vcollect.virtual", "torch._ops", "torch._tensor", "torch.overrides", "torch.utils._device")
@@ -76,13 +80,19 @@ class FakeTensors(PlainMode):
         return self._shapes.call(self.torchs_mode, self._on_fakes, func, args, kwargs)
 
     def _keeps_books(self, func: Any, args: Any, kwargs: Any) -> bool:
-        """Whether an operator on no fake tensor is part of torch's own bookkeeping."""
+        """Whether an operator on no fake tensor is part of a module's bookkeeping."""
         if not _caller().startswith(_BOOKKEEPERS):
             return False
         inputs = tensors_in((*args, *kwargs.values()))
         return all(map(_is_bookkeeping, inputs or tensors_in([self._on_fakes(func, args, kwargs)])))
 
+    def _as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if isinstance(tensor, FakeTensor) else self.torchs_mode.from_tensor(tensor)
+
     def _on_fakes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        # Given only real tensors and numbers, torch would carry out some writes, on the caller's own data.
+        if getattr(getattr(func, "_schema", None), "is_mutable", False):
+            args, kwargs = tree_map_only(torch.Tensor, self._as_fake, (args, kwargs))
         try:
             with self.torchs_mode:
                 return func(*args, **kwargs)

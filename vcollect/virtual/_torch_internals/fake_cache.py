@@ -115,7 +115,7 @@ def _describe(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
         return _Input(shared[0])
     base = shared[0] if shared else None
     return _New(
-        base, result.shape, result.stride(), result.storage_offset(), result.dtype, result.fake_device
+        base, result.shape, result.stride(), int(result.storage_offset()), result.dtype, result.fake_device
     )
 
 

@@ -25,6 +25,9 @@ from .names import require
 
 _Replacement = Callable[..., Any]
 
+# What ``Module.to`` reads its arguments with.
+PARSE_MODULE_TO = vars(torch._C._nn).get("_parse_to")
+
 _CHECKPOINTS = "torch.distributed.checkpoint.state_dict_saver"
 
 
