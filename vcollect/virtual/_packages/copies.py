@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from .. import _torch_internals
 from .._scheduler import owning_rank
 from .._slot import Slot
+from .installed import installed
 from .native import keep_native_modules
 from .reach import packages_used_by
 from .repeated_imports import RepeatedImports
@@ -52,6 +53,7 @@ class Copies(importlib.abc.MetaPathFinder):
         self._installed: Entries = []
         self._sizes: list[int] = []
         self._imported: list[str] = []
+        self._repeated = RepeatedImports()
         self._undo = contextlib.ExitStack()
 
     def slot(self) -> Slot:
@@ -107,7 +109,7 @@ class Copies(importlib.abc.MetaPathFinder):
                 self._shared.add(package)
         self._find_entries()
         self._write([])
-        self._undo.enter_context(RepeatedImports().made_cheap())
+        self._undo.enter_context(self._repeated.made_cheap())
         self._undo.callback(lambda: self._write([self._own_part(table) for table in callers]))
 
     def _is_scripts_own(self, package: str) -> bool:
@@ -119,12 +121,14 @@ class Copies(importlib.abc.MetaPathFinder):
 
     def _sort_imports(self) -> None:
         imported, self._imported = self._imported, []
-        others = [name for name in imported if name in sys.modules and not self.is_copied(name)]
+        imported = [name for name in imported if name in sys.modules and name not in self._submodules]
+        shared = {package for package in set(map(top_level, imported)) if not self.is_copied(package)}
+        suspects = shared - installed().requirements("torch") if shared and self._libraries else set()
         # A shared module would go on using one rank's copy of what it has imported, for all ranks.
         uses = {
             name: packages_used_by(sys.modules[name])
-            for name in others
-            if self._libraries and not self._rule.exempts(top_level(name))
+            for name in imported
+            if top_level(name) in suspects and not self._rule.exempts(top_level(name))
         }
         tainted = set(self._libraries)
         while name := next((name for name in uses if uses[name] & tainted), None):
@@ -135,7 +139,7 @@ class Copies(importlib.abc.MetaPathFinder):
             else:
                 self._copied.add(package)
                 self._libraries.add(package)
-        self._shared |= set(map(top_level, others)) - self._copied
+        self._shared |= shared - self._copied
 
     def _explain_failed_import(self, error: Exception) -> None:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -164,16 +168,16 @@ class Copies(importlib.abc.MetaPathFinder):
         keep_native_modules(self._installed[0])
 
     def _own_part(self, table: dict[str, Any]) -> dict[str, Any]:
-        copied, submodules = self._copied, self._submodules
+        names, prefixes = self._copied | self._submodules, tuple(f"{package}." for package in self._copied)
         return {
-            name: entry
-            for name, entry in table.copy().items()
-            if top_level(name) in copied or name in submodules
+            name: entry for name, entry in table.copy().items() if name in names or name.startswith(prefixes)
         }
 
     def _write(self, wanted: Entries) -> None:
         if not self._tables:
             return
+        if self._script and self._libraries:
+            self._repeated.hide_from_collector(is_first_turn=not wanted)
         wanted = wanted or [{} for _ in self._tables]
         for table, old, new in zip(self._tables, self._installed, wanted, strict=True):
             for name in old.keys() - new.keys():

@@ -31,6 +31,8 @@ class RepeatedImports:
         self._codes: dict[Hashable, CodeType | None] = {}
         self._results: dict[Hashable, bytes] = {}
         self._imports: list[str] = []  # the installed modules that are being executed
+        self._thresholds = gc.get_threshold()
+        self._frozen = False
 
     @contextlib.contextmanager
     def made_cheap(self) -> Iterator[None]:
@@ -64,7 +66,20 @@ class RepeatedImports:
             undo.enter_context(patched(importlib.metadata, **remembering))
             undo.callback(self._codes.clear)
             undo.callback(self._results.clear)
+            undo.callback(self.hide_from_collector, is_first_turn=False)
             yield
+
+    def hide_from_collector(self, *, is_first_turn: bool) -> None:
+        """Called before each turn. In a rank's first one, all older objects are shared or of other ranks.
+
+        So the garbage collector can leave them out. Libraries such as Accelerate call it as they start, and
+        each call would otherwise go through all of torch and every copy so far.
+        """
+        if is_first_turn:
+            gc.freeze()
+        elif self._frozen:
+            gc.unfreeze()
+        self._frozen = is_first_turn
 
     @contextlib.contextmanager
     def _importing(self, name: str) -> Iterator[None]:
