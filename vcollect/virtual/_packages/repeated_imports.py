@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib.metadata
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from .._slot import patched
@@ -28,46 +29,32 @@ class RepeatedImports:
     """Remembers, for one run, the steps of an import that come out the same on every rank."""
 
     def __init__(self) -> None:
-        self._codes: dict[Hashable, CodeType | None] = {}
-        self._results: dict[Hashable, bytes] = {}
-        self._imports: list[str] = []  # the installed modules that are being executed
+        self._results: dict[Hashable, Any] = {}
+        self._imports = 0  # how many installed modules are being executed
         self._thresholds = gc.get_threshold()
         self._frozen = False
 
     @contextlib.contextmanager
     def made_cheap(self) -> Iterator[None]:
-        get_code, exec_module, rglob = SourceFileLoader.get_code, SourceFileLoader.exec_module, Path.rglob
-        listing = self._remembering(lambda *args, **kwargs: list(rglob(*args, **kwargs)))
-
-        def get_code_once(loader: SourceFileLoader, name: str) -> CodeType | None:
-            if not _is_installed(loader.path):
-                return get_code(loader, name)
-            if loader.path not in self._codes:
-                self._codes[loader.path] = get_code(loader, name)
-            return self._codes[loader.path]
-
-        def execute(loader: SourceFileLoader, module: ModuleType) -> None:
-            with self._importing(loader.name) if _is_installed(loader.path) else contextlib.nullcontext():
-                exec_module(loader, module)
-            if (name := _SAME_FOR_ALL_RANKS.get(loader.name, "")) in vars(module):
-                setattr(module, name, self._remembering(vars(module)[name]))
-
-        def rglob_once(folder: Path, *args: Any, **kwargs: Any) -> Iterator[Path]:
-            is_fixed = self._imports and _is_installed(str(folder))
-            return iter(listing(folder, *args, **kwargs)) if is_fixed else rglob(folder, *args, **kwargs)
-
         queries = {name: getattr(importlib.metadata, name) for name in ("version", "packages_distributions")}
-        with contextlib.ExitStack() as undo:
-            for name, replacement in (("get_code", get_code_once), ("exec_module", execute)):
-                setattr(SourceFileLoader, name, replacement)
-                undo.callback(delattr, SourceFileLoader, name)  # it inherits the originals
-            undo.enter_context(patched(Path, rglob=rglob_once))
-            remembering = {name: self._remembering(query) for name, query in queries.items()}
-            undo.enter_context(patched(importlib.metadata, **remembering))
-            undo.callback(self._codes.clear)
-            undo.callback(self._results.clear)
-            undo.callback(self.hide_from_collector, is_first_turn=False)
-            yield
+        compiled = functools.cache(
+            functools.partial(compile, filename="<string>", mode="exec", dont_inherit=True)
+        )
+        with (
+            _shadowed(SourceFileLoader, "get_code", self._loading_once(SourceFileLoader.get_code)),
+            _shadowed(SourceFileLoader, "exec_module", self._executing(SourceFileLoader.exec_module)),
+            # A dataclass's methods are compiled from text.
+            _shadowed(dataclasses, "exec", lambda text, *namespaces: exec(compiled(text), *namespaces)),
+            patched(Path, rglob=self._listing_once(Path.rglob)),
+            patched(importlib.metadata, **{name: self._remembering(each) for name, each in queries.items()}),
+        ):
+            try:
+                yield
+            finally:
+                self._results.clear()
+                if self._imports:  # a rank is stuck in an import
+                    gc.set_threshold(*self._thresholds)
+                self.hide_from_collector(is_first_turn=False)
 
     def hide_from_collector(self, *, is_first_turn: bool) -> None:
         """Called before each turn. In a rank's first one, all older objects are shared or of other ranks.
@@ -81,18 +68,29 @@ class RepeatedImports:
             gc.unfreeze()
         self._frozen = is_first_turn
 
-    @contextlib.contextmanager
-    def _importing(self, name: str) -> Iterator[None]:
-        if not self._imports:
-            self._thresholds = gc.get_threshold()
-            gc.set_threshold(_COLLECTION_THRESHOLD)
-        self._imports.append(name)
-        try:
-            yield
-        finally:
-            self._imports.remove(name)
-            if not self._imports:
-                gc.set_threshold(*self._thresholds)
+    def _loading_once(self, get_code: Callable[..., Any]) -> Callable[..., Any]:
+        def get_code_once(loader: SourceFileLoader, name: str) -> Any:
+            load = functools.partial(get_code, loader, name)
+            return self._once(loader.path, load) if _is_installed(loader.path) else load()
+
+        return get_code_once
+
+    def _executing(self, exec_module: Callable[..., None]) -> Callable[..., None]:
+        def execute(loader: SourceFileLoader, module: ModuleType) -> None:
+            with self._importing() if _is_installed(loader.path) else contextlib.nullcontext():
+                exec_module(loader, module)
+            if (name := _SAME_FOR_ALL_RANKS.get(loader.name, "")) in vars(module):
+                setattr(module, name, self._remembering(vars(module)[name]))
+
+        return execute
+
+    def _listing_once(self, rglob: Callable[..., Iterator[Path]]) -> Callable[..., Iterator[Path]]:
+        def rglob_once(folder: Path, pattern: str, **options: Any) -> Iterator[Path]:
+            if options or not (self._imports and _is_installed(str(folder))):
+                return rglob(folder, pattern, **options)
+            return iter(self._once((folder, pattern), lambda: list(rglob(folder, pattern))))
+
+        return rglob_once
 
     def _remembering(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """During imports, ``function`` is called once for each choice of arguments. Each call gets a copy."""
@@ -102,11 +100,39 @@ class RepeatedImports:
             if not self._imports:
                 return function(*args, **kwargs)
             key = function.__name__, args, *kwargs.items(), *sys.path
-            if key not in self._results:
-                self._results[key] = pickle.dumps(function(*args, **kwargs))
-            return pickle.loads(self._results[key])
+            return pickle.loads(self._once(key, lambda: pickle.dumps(function(*args, **kwargs))))
 
         return call
+
+    def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        if key not in self._results:
+            self._results[key] = compute()
+        return self._results[key]
+
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
+        if not self._imports:
+            self._thresholds = gc.get_threshold()
+            gc.set_threshold(self._thresholds[0] and _COLLECTION_THRESHOLD)  # zero means never
+        self._imports += 1
+        try:
+            yield
+        finally:
+            self._imports -= 1
+            if not self._imports:
+                gc.set_threshold(*self._thresholds)
+
+
+@contextlib.contextmanager
+def _shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """As `patched`, for a name that a class may have from its base, or a module from the builtins."""
+    with contextlib.ExitStack() as undo:
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, replacement)
+        yield
 
 
 def _is_installed(path: str) -> bool:
