@@ -101,14 +101,14 @@ def test_ranks_share_a_process_with_its_libraries_other_loggers_and_path():
     assert printed(finished) == [line] * 2
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_program_that_starts_its_own_workers_does_so_on_every_rank():
+def test_a_program_that_starts_its_own_workers_is_refused():
     finished = job("""
         def work(index):
             open(f"{os.getpid()}.worker", "w").close()
         torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
-    assert (finished.code, len(list(Path().glob("*.worker")))) == (0, 4)
+    assert (finished.code, len(list(Path().glob("*.worker")))) == (1, 0)
+    assert "Call work(int(os.environ['RANK']), *args) in its place" in finished.stderr
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
