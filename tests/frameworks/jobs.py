@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -88,7 +89,8 @@ def in_new_process(fn, *arguments):
     folder.mkdir(exist_ok=True)
     log = folder / "log"
     process = _context.Process(target=_start, args=(log, fn, arguments))
-    process.start()
+    with mock.patch.dict(os.environ, ENVIRONMENT):  # for the server, which the first job starts
+        process.start()
     try:
         process.join(TIMEOUT)
     finally:

@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from vcollect._cli import main
@@ -195,10 +196,32 @@ def test_a_packages_exit_handler_runs_as_its_rank_ends(site, script):
     assert script("import toy") == (0, [0, 1])
 
 
-def test_a_package_that_cannot_be_imported_twice_is_named_with_the_way_out(site, script):
+def test_a_package_can_register_a_decomposition(site, script):
+    source = """
+        library = torch.library.Library("toy_copies", "FRAGMENT")
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: 2 * x, "CompositeImplicitAutograd")
+
+        @torch._decomp.register_decomposition(torch.ops.toy_copies.twice)
+        def twice(x):
+            return 2 * x
+    """
+    site.install("toy", source)
+    body = "import torch, toy; dist.barrier(); print(torch.ops.toy_copies.twice(torch.tensor(rank)).item())"
+    assert script(body) == (0, [0, 2])
+    assert not any("toy" in str(op) for op in torch._decomp.decomposition_table)
+
+
+@pytest.mark.parametrize("body", ["import toy", "try: import toy\nexcept AssertionError: pass"])
+def test_a_package_that_cannot_be_imported_twice_is_named_with_the_way_out(site, script, body):
     site.install("toy_registry", "names = set()", requires=[], prelude="")
     site.install("toy", "from toy_registry import names\nassert not names\nnames.add('toy')")
-    code, error = script("import toy")
+    code, error = script(body)
     assert (code, "--share toy" in error) == (1, True)
     sys.modules["toy_registry"].names.clear()
     assert script("import toy", "--share=toy") == (0, [])
+
+
+def test_a_module_that_fails_on_every_rank_is_the_programs_own_business(site, script):
+    site.install("toy", "try: from . import optional\nexcept ImportError: pass", optional="import toy_absent")
+    assert script("import toy") == (0, [])

@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import re
 import runpy
 import sys
 import textwrap
@@ -86,7 +87,7 @@ KEEPERS = {
 
 def load(site, source, **submodules):
     environment = f"def position(): return {RANK}"
-    return site.load("toy", source.replace("RANK", RANK), environment=environment, **submodules)
+    return site.load("toy", re.sub(r"(?<!')RANK", RANK, source), environment=environment, **submodules)
 
 
 def twice(fn):
@@ -238,6 +239,8 @@ def refused(reason):
         "from . import environment\nfirst = environment.position() == 0",
         "class Log:\n    def __init__(self): self.quiet = RANK > 0\nfirst = not Log().quiet",
         "def f(rank=RANK): return rank == 0\nfirst = f()",
+        "NAMES = ('PMI_ID', 'RANK')\n"
+        "def f(): return any(int(os.getenv(n, 0)) for n in NAMES)\nfirst = not f()",
         "first = not dist.is_initialized() or dist.get_rank() == 0",
     ],
 )
@@ -254,6 +257,11 @@ def test_a_package_that_reads_the_rank_at_import_is_refused_and_both_ways_out_wo
     assert run(importing, 2) == [True, False]
     assert run(lambda: held.first, 2, share=["toy"]) == [True, True]
     assert sys.modules["toy"] is held
+
+
+def test_a_function_that_is_only_named_at_import_is_no_obstacle(site):
+    toy = load(site, "def rank(): return RANK\ndef exported(): return [rank]\nfunctions = exported()")
+    assert run(lambda: toy.functions[0](), 2) == [0, 1]
 
 
 def test_such_a_package_matters_only_if_the_function_can_get_to_it(site):

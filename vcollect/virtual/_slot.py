@@ -30,3 +30,15 @@ def patched(owner: object, **replacements: object) -> Iterator[None]:
             undo.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, replacement)
         yield
+
+
+@contextlib.contextmanager
+def shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """As `patched`, for a name that a class may have from its base, or a module from the builtins."""
+    with contextlib.ExitStack() as undo:
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, replacement)
+        yield

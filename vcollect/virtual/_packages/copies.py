@@ -6,7 +6,6 @@ import contextlib
 import importlib.abc
 import logging
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 from .. import _torch_internals
 from .._scheduler import owning_rank
 from .._slot import Slot
+from .failed_imports import failed_imports_explained
 from .installed import installed
 from .native import keep_native_modules
 from .reach import packages_used_by
@@ -67,11 +67,7 @@ class Copies(importlib.abc.MetaPathFinder):
                 self._begin()
             sys.meta_path.insert(0, self)
             self._undo.callback(sys.meta_path.remove, self)
-            try:
-                yield
-            except Exception as error:
-                self._explain_failed_import(error)
-                raise
+            yield
 
     def is_copied(self, module: str) -> bool:
         """Whether each rank has its own copy of a module that has been imported, or is being."""
@@ -110,6 +106,8 @@ class Copies(importlib.abc.MetaPathFinder):
         self._find_entries()
         self._write([])
         self._undo.enter_context(self._repeated.made_cheap())
+        self._undo.enter_context(failed_imports_explained(self._libraries.__contains__, set(callers[0])))
+        self._undo.enter_context(_torch_internals.repeatable_decompositions(self.is_copied))
         self._undo.callback(lambda: self._write([self._own_part(table) for table in callers]))
 
     def _is_scripts_own(self, package: str) -> bool:
@@ -140,16 +138,6 @@ class Copies(importlib.abc.MetaPathFinder):
                 self._copied.add(package)
                 self._libraries.add(package)
         self._shared |= shared - self._copied
-
-    def _explain_failed_import(self, error: Exception) -> None:
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        importing = [frame.f_globals for frame in frames if frame.f_code.co_name == "<module>"]
-        if importing and (package := top_level(importing[-1].get("__name__", ""))) in self._libraries:
-            vars(error).setdefault("__notes__", []).append(
-                f"Each virtual rank imports its own copy of {package}. If that package cannot be imported "
-                f"twice in a process, and holds nothing that depends on the rank, use share=[{package!r}] or "
-                f"--share {package}"
-            )
 
     def _read(self) -> Entries:
         if self._imported or (self._tables and self._sizes != list(map(len, self._tables))):

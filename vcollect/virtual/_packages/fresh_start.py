@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from .readers import asks_directly, asks_for_rank, named_values
+from .readers import asks_for_rank, running_asks
 
 Step = Callable[[], object]
 
@@ -144,7 +144,9 @@ def _read_source(namespace: dict[str, Any]) -> _Source:
         if isinstance(target, ast.Name)
     }
     set_from_rank = {name for function in readers for name in _globals_set_by(function)}
-    return _Source(file, variables, set_from_rank, [node for _, node in at_import if _asks(node, namespace)])
+    return _Source(
+        file, variables, set_from_rank, [node for _, node in at_import if running_asks([node], namespace)]
+    )
 
 
 def _has_a_reader(namespace: dict[str, Any]) -> bool:
@@ -179,24 +181,3 @@ def _run_at_import(
             yield from _run_at_import(node.body, (*scope, node.name))
         elif not (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)):
             yield scope, node
-
-
-def _asks(statement: ast.stmt, namespace: dict[str, Any]) -> bool:
-    """Whether running a statement asks for the rank. Defining a function evaluates only its defaults."""
-    names: set[str] = set()
-    pending: list[ast.AST] = [statement]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
-            pending += filter(None, [*node.args.defaults, *node.args.kw_defaults])
-            continue
-        pending += ast.iter_child_nodes(node)
-        if isinstance(node, ast.Call):
-            path = re.findall(r"\w+", ast.unparse(node.func))
-            if asks_directly(path[-1:]) or any(map(asks_for_rank, named_values(path, namespace))):
-                return True
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isupper():
-            names.add(node.value)
-        elif (name := getattr(node, "id", None) or getattr(node, "attr", None)) in ("environ", "getenv"):
-            names.add(name)
-    return asks_directly(names)

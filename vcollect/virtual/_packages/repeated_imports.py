@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._slot import patched
+from .._slot import patched, shadowed
 
 # By module, a slow function whose result depends only on the installed files. This one reads all the source
 # files of transformers, which is three quarters of that package's import.
@@ -41,10 +41,10 @@ class RepeatedImports:
             functools.partial(compile, filename="<string>", mode="exec", dont_inherit=True)
         )
         with (
-            _shadowed(SourceFileLoader, "get_code", self._loading_once(SourceFileLoader.get_code)),
-            _shadowed(SourceFileLoader, "exec_module", self._executing(SourceFileLoader.exec_module)),
+            shadowed(SourceFileLoader, "get_code", self._loading_once(SourceFileLoader.get_code)),
+            shadowed(SourceFileLoader, "exec_module", self._executing(SourceFileLoader.exec_module)),
             # A dataclass's methods are compiled from text.
-            _shadowed(dataclasses, "exec", lambda text, *namespaces: exec(compiled(text), *namespaces)),
+            shadowed(dataclasses, "exec", lambda text, *namespaces: exec(compiled(text), *namespaces)),
             patched(Path, rglob=self._listing_once(Path.rglob)),
             patched(importlib.metadata, **{name: self._remembering(each) for name, each in queries.items()}),
         ):
@@ -121,18 +121,6 @@ class RepeatedImports:
             self._imports -= 1
             if not self._imports:
                 gc.set_threshold(*self._thresholds)
-
-
-@contextlib.contextmanager
-def _shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """As `patched`, for a name that a class may have from its base, or a module from the builtins."""
-    with contextlib.ExitStack() as undo:
-        if name in vars(owner):
-            undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            undo.callback(delattr, owner, name)
-        setattr(owner, name, replacement)
-        yield
 
 
 def _is_installed(path: str) -> bool:

@@ -3,6 +3,7 @@
 Nothing private is looked up at import, so a torch that moved something fails in `self_check`, by name.
 """
 
+from .decompositions import repeatable_decompositions
 from .devices import backward_within, cuda_is_usable, device_indices_through
 from .groups import PythonProcessGroup, PythonWork, release_work, unpack_reduce_op
 from .identity import Identity
@@ -28,6 +29,7 @@ __all__ = [
     "inheritance",
     "rank_thread",
     "release_work",
+    "repeatable_decompositions",
     "self_check",
     "slots",
     "unpack_reduce_op",
