@@ -16,7 +16,9 @@ GATHER_LIMIT = 1 << 18
 
 def raises_on_data(result: torch.Tensor) -> bool:
     """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU."""
-    return checks.active() or (result.device.type == "cpu" and not _tracing.is_traced(result))
+    if checks.active():
+        return torch.compiler.is_compiling() or not _tracing.is_traced(result)
+    return result.device.type == "cpu" and not _tracing.is_traced(result)
 
 
 def is_large(state: torch.Tensor, group: ProcessGroup) -> bool:

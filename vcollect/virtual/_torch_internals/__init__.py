@@ -3,6 +3,7 @@
 Nothing private is looked up at import, so a torch that moved something fails in `self_check`, by name.
 """
 
+from .decompositions import repeatable_decompositions
 from .devices import backward_within, cuda_is_usable, device_indices_through
 from .fake import FakeTensors, any_is_fake, fake_copy, forget_values, has_no_value, tensors_are_fake
 from .fake_cache import ShapeCache
@@ -41,6 +42,7 @@ __all__ = [
     "inheritance",
     "rank_thread",
     "release_work",
+    "repeatable_decompositions",
     "self_check",
     "slots",
     "tensors_are_fake",
