@@ -10,6 +10,7 @@ import pytest
 import torch
 from real_ranks import ROOT, TESTS, forked_torchrun, run_launcher
 
+import vcollect as vc
 from vcollect._cli.bench import sweep, timing
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -117,3 +118,13 @@ def test_bad_results_change_nothing(chart, tmp_path, bad):
         chart(bad)
     for name in ("benchmarks.md", "speed.svg"):
         assert (tmp_path / "docs" / name).read_bytes() == (ROOT / "docs" / name).read_bytes()
+
+
+def test_a_llama_is_planned_and_a_trace_is_drawn(monkeypatch, tmp_path):
+    command = [sys.executable, BENCHMARKS / "fake_llama.py", "--sizes=2x1", "--tensor-parallel=1"]
+    assert output_of(run_launcher(command, env=ON_THE_CPU)).splitlines()[-1].split()[:2] == ["2", "1"]
+    with vc.virtual.trace() as record:
+        vc.virtual.run(torch.distributed.barrier, 3)
+    record.export_chrome_trace(tmp_path / "trace.json")
+    run_script(monkeypatch, BENCHMARKS / "draw_trace.py", tmp_path / "trace.json", tmp_path / "trace.svg")
+    assert (tmp_path / "trace.svg").read_text().count(">barrier<") == 3

@@ -126,3 +126,15 @@ def test_a_wait_on_a_store_for_the_rank_is_a_deadlock_that_names_it():
 def test_a_count_that_is_never_reached_is_reported():
     with pytest.warns(vc.VirtualRankWarning, match="rank 1 was not killed: it made 4 collectives, not 5"):
         assert run(sums_until_a_loss, 2, kill={1: 5}) == [([2] * 4, None)] * 2
+
+
+def test_the_error_spreads_as_survivors_give_up():
+    def fn():
+        rank = dist.get_rank()
+        try:
+            dist.recv(torch.ones(1), rank + 1) if rank < 2 else dist.barrier()
+        except RuntimeError as error:
+            return str(error)
+
+    first, second, _ = run(fn, 3, kill={2: 1})
+    assert ("rank 1 returned" in first, "rank 2 was killed" in second) == (True, True)

@@ -25,7 +25,7 @@ class Call:
         # For a receive, the sender's rank within the group.
         self.source: int | None = None
         self.matched = False
-        # The killed rank that this call would have had to wait for.
+        # The lost rank that this call would have had to wait for.
         self.lost_peer: int | None = None
         self.is_fake = _torch_internals.any_is_fake(share.inputs, share.outputs)
         self.sent = _NOTHING

@@ -105,6 +105,8 @@ class Endpoint:
             _torch_internals.release_work(call.share.outputs or call.share.inputs)
         if self._outstanding:
             self.rank.wait_for(Forgotten(list(self._outstanding)))
+        with self.rank.exclusively():
+            self.matcher.note_return(self.rank.index)
 
     def close(self) -> None:
         """Drop the outstanding calls, and refuse new ones."""

@@ -33,12 +33,12 @@ class Matcher:
     """The calls of one run that some of their ranks have made and others have not."""
 
     def __init__(self, draws: random.Random | None = None) -> None:
-        self._lost: set[int] = set()
+        self._lost: dict[int, None] = {}  # in the order in which they were lost
         self._channels: dict[tuple[str, Sequence[int]], Channel] = {}
         self._creators: dict[tuple[int, str], tuple[Channel, int, str]] = {}
         self._calls_made: Counter[tuple[Channel, int]] = Counter()
         self._meetings: dict[tuple[Channel, int], dict[int, Call]] = {}
-        self._mailboxes = Mailboxes(self._lost, draws)
+        self._mailboxes = Mailboxes(self._lost.keys(), draws)
         self._polls: Counter[int] = Counter()
 
     def channel(self, name: str, members: Sequence[int]) -> Channel:
@@ -84,13 +84,18 @@ class Matcher:
 
     def lose(self, rank: int) -> None:
         """Fail the calls that wait for ``rank``, and those that will."""
-        self._lost.add(rank)
+        self._lost[rank] = None
         for channel, number in list(self._meetings):
             self._give_up_if_in_vain(channel, number)
         self._mailboxes.give_up_on_the_lost()
 
+    def note_return(self, rank: int) -> None:
+        """After a loss, survivors give up one by one. As on gloo, each ends the waits for it in turn."""
+        if self._lost:
+            self.lose(rank)
+
     def _give_up_if_in_vain(self, channel: Channel, number: int) -> None:
-        for lost in sorted(self._lost):
+        for lost in self._lost:
             if lost in channel.members and self._calls_made[channel, lost] < number:
                 for call in self._meetings.pop((channel, number)).values():
                     call.give_up(lost)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Set
 from typing import NamedTuple
 
 from ._agreement import Channel, disagreement, message_mismatch
@@ -24,8 +25,8 @@ class Mailboxes:
     program that relies on it hangs on a large one.
     """
 
-    def __init__(self, lost: set[int], draws: random.Random | None) -> None:
-        """``lost`` holds the global ranks that have been killed. ``draws`` chooses between senders."""
+    def __init__(self, lost: Set[int], draws: random.Random | None) -> None:
+        """``lost`` holds the global ranks that have been lost. ``draws`` chooses between senders."""
         self._lost, self._draws = lost, draws
         # A box maps each of its calls to that call's source, oldest first.
         self._boxes: dict[tuple[Channel, int, int], dict[Call, int | None]] = {}
