@@ -3,7 +3,6 @@
 As a script, each real rank runs them on NCCL and saves what it has measured in the folder that it is given.
 """
 
-import gc
 import json
 import runpy
 import sys
@@ -43,8 +42,8 @@ def train(parallelism):
 
 
 def measure(parallelism):
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
+    train(parallelism)
+    peak = torch.cuda.max_memory_allocated()
     with (
         vc.testing.watch(),
         mock.patch.object(Ledger, "post", autospec=True, side_effect=Ledger.post) as post,
@@ -52,10 +51,10 @@ def measure(parallelism):
         train(parallelism)
     calls = [each.args[1].description for each in post.call_args_list]
     shapes = [[call.name, list(call.terms["shape"][0])] for call in calls]
-    return {"peak": torch.cuda.max_memory_allocated(), "calls": shapes}
+    return {"peak": peak, "calls": shapes}
 
 
 if __name__ == "__main__":
     with joined("cuda"):
-        measured = {parallelism: measure(parallelism) for parallelism in ("fsdp", "ddp")}
+        measured = measure(sys.argv[2])
         Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(measured))

@@ -29,6 +29,8 @@ class Transport:
         self.channel = Channel(group.group_name, tuple(dist.get_process_group_ranks(group)))
         self.rank = group.rank()
         self.on_gpu = device.type == "cuda" and backend.name() != "gloo"
+        # Whether the watch has seen a collective on it.
+        self.used = False
         # Groups with no member in common can have the same name.
         self.key = f"{group.group_name}/{self.channel.members[0]}/{'gpu' if self.on_gpu else 'host'}"
         options = getattr(backend, "options", None)

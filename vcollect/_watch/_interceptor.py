@@ -63,6 +63,7 @@ class Interceptor:
             return result
         from_any_source = call.from_any_source
         blocks = _blocks(call, arguments, group, caller)
+        call.transport.used |= not call.route
         self.session.start(call, blocks)
         if from_any_source and call.route and not call.from_any_source:
             result = launch("recv_", arguments.tensors, arguments.process_group, call.route[0], arguments.tag)
@@ -152,7 +153,11 @@ def _blocks(call: Call, arguments: Arguments, group: dist.ProcessGroup, caller: 
         # A monitored barrier has no ``async_op``. It reports the missing ranks itself, after its timeout.
         blocking = not getattr(arguments, "async_op", True) or _module(caller) in _DDP_SETUP
     if not blocking:
-        return "nothing"
+        # NCCL connects the ranks in a group's first collective, and cannot be aborted meanwhile. It may have
+        # done so ahead, so the call is held like one on a side stream, which is let through in a cycle.
+        return (
+            "side stream" if call.transport.on_gpu and not (call.route or call.transport.used) else "nothing"
+        )
     return "host" if call.description.name == "barrier" else call.transport.blocked_by_a_wait()
 
 
