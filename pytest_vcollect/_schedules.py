@@ -1,5 +1,7 @@
 """``--rank-schedules`` and ``--rank-schedule``: marked tests under seeded orders of their virtual ranks."""
 
+from typing import Any
+
 import pytest
 
 _SEED = "_vcollect_schedule"
@@ -24,11 +26,11 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(_SEED, seeds, ids=[f"schedule{seed}" for seed in seeds])
 
 
-def seed_of(item: pytest.Item) -> int | None:
-    """A test that got its mark too late to be multiplied runs under the first seed."""
+def options_of(item: pytest.Item) -> dict[str, Any]:
+    """For ``run``. A test that got its mark too late to be multiplied runs under the first seed."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    seed: int | None = parameters.get(_SEED, next(iter(_seeds(item.config)), None))
-    return seed
+    seeds = _seeds(item.config)
+    return {"schedule": parameters.get(_SEED, seeds[0])} if seeds else {}
 
 
 def _seeds(config: pytest.Config) -> list[int]:

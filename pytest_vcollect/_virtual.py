@@ -1,8 +1,6 @@
 """Runs marked tests on virtual ranks."""
 
-import contextlib
 import copy
-import os
 import unittest
 from collections.abc import Iterator
 from types import ModuleType
@@ -40,11 +38,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
                 skips.append(skip)  # the others go on, since a failure of theirs counts for more
 
         try:
-            with _environment_patches_dropped(pyfuncitem):
-                timeout, packages = _mark.timeout_of(pyfuncitem), _mark.packages_of(pyfuncitem)
-                virtual.run(
-                    program, world.size, timeout=timeout, schedule=_schedules.seed_of(pyfuncitem), **packages
-                )
+            options = _mark.packages_of(pyfuncitem) | _schedules.options_of(pyfuncitem)
+            virtual.run(program, world.size, timeout=_mark.timeout_of(pyfuncitem), **options)
         except (virtual.CollectiveMismatch, virtual.Deadlock) as fault:
             if not (skips and isinstance(fault, virtual.Deadlock)):  # ranks may wait for one that skipped
                 # The message has each rank's line. The traceback has only the scheduler's.
@@ -56,18 +51,6 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
     pyfuncitem.obj = on_ranks
     yield
     pyfuncitem.obj = body
-
-
-@contextlib.contextmanager
-def _environment_patches_dropped(item: pytest.Function) -> Iterator[None]:
-    """A rank's environment ends with the run. `monkeypatch` would put its old values back into pytest's."""
-    # pytest has no public way to drop a patch without undoing it.
-    records = getattr(item.funcargs.get("monkeypatch"), "_setitem", [])
-    earlier = len(records)
-    try:
-        yield
-    finally:
-        records[earlier:] = [record for record in records[earlier:] if record[0] is not os.environ]
 
 
 def _own_copy(arguments: dict[str, Any], item: pytest.Item, *, warn: bool) -> dict[str, Any]:

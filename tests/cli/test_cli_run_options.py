@@ -187,13 +187,13 @@ def test_the_failure_of_a_hidden_rank_is_shown_and_recorded():
     assert (error_file.parent.name, "ZeroDivisionError" in error_file.read_text()) == ("1", True)
 
 
-@pytest.mark.parametrize("options", [["--prefix"], ["--redirects=3"]])
-def test_output_from_outside_a_ranks_python_thread_goes_straight_to_the_console(options, capfd):
+@pytest.mark.parametrize(("option", "shown"), [("--prefix", "[rank0]: thread\n"), ("--redirects=3", "")])
+def test_a_threads_output_is_its_ranks_and_native_output_goes_straight_to_the_console(option, shown, capfd):
     Path("job.py").write_text(
         "import os, threading; os.write(1, b'native\\n'); os.system('echo child')\n"
         "threading.Thread(target=print, args=['thread']).start()"
     )
-    assert vcollect("run", *options, "job.py") == (0, "thread\n", "")
+    assert vcollect("run", option, "job.py") == (0, shown, "")
     assert capfd.readouterr().out == "native\nchild\n"
 
 

@@ -253,8 +253,8 @@ def test_patches_around_a_collective(monkeypatch):
     if dist.get_rank() == 0:
         dist.send(torch.ones(1), 1)
 
-def test_those_patches_stay():
-    assert PATCHED.by_mock == PATCHED.by_context == "patched"
+def test_those_patches_are_gone():
+    assert PATCHED.by_mock == PATCHED.by_context == "original"
 
 @pytest.fixture
 def records_the_timeout(monkeypatch):
@@ -407,8 +407,8 @@ def test_timeouts(virtual, real):
     assert real.lines("test_fixtures.timeout") == ["300"]
 
 
-def test_a_patch_that_is_open_across_a_collective_stays(virtual):
-    assert virtual["test_those_patches_stay[2ranks]"] == "passed"
+def test_a_patch_that_is_open_across_a_collective_ends_with_its_block(virtual):
+    assert virtual["test_those_patches_are_gone[2ranks]"] == "passed"
 
 
 def test_monkeypatch_on_virtual_ranks_leaves_nothing_behind(virtual):

@@ -87,6 +87,26 @@ def test_a_mock_patch_that_is_open_across_a_collective_is_the_ranks_own(patch, r
     assert "value" not in vars(Child)
 
 
+def test_monkeypatch_is_the_ranks_own_also_as_a_fixture_that_they_share(monkeypatch):
+    def fn():
+        if rank := dist.get_rank():
+            monkeypatch.setattr(f"{__name__}.SETTING", rank)
+            monkeypatch.setattr(Child, "value", rank)
+            monkeypatch.setattr(plain, "extra", rank, raising=False)
+            monkeypatch.setitem(TABLE, "key", rank)
+        dist.barrier()
+        if rank == 1:
+            monkeypatch.undo()
+        dist.barrier()
+        return read()
+
+    def read():
+        return {SETTING, Child.value, getattr(plain, "extra", "original"), TABLE["key"]}
+
+    assert run(fn, 3) == [{"original"}, {"original"}, {2}]
+    assert read() == {"original"}
+
+
 def test_each_rank_enters_the_patch_that_decorates_a_function():
     @mock.patch.dict(TABLE, key="patched")
     @mock.patch.object(Plain, "value")

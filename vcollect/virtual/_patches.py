@@ -6,6 +6,7 @@ import contextlib
 import operator
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 from unittest import mock
@@ -55,7 +56,7 @@ class RankPatches:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Track the patches of ``unittest.mock``, and torch's order of attention kernels."""
+        """Track the patches of ``unittest.mock`` and pytest, and torch's order of attention kernels."""
         of_attribute, of_dict = vars(mock)["_patch"], vars(mock)["_patch_dict"]
         enter, patch_dict = of_attribute.__enter__, of_dict._patch_dict
 
@@ -90,17 +91,52 @@ class RankPatches:
         with (
             patched(of_attribute, __enter__=enter_on_rank),
             patched(of_dict, _patch_dict=patch_dict_on_rank),
+            self._watching_monkeypatch(),
             _torch_internals.before_attention_order_is_set(track_order),
         ):
             yield
 
+    def _watching_monkeypatch(self) -> contextlib.AbstractContextManager[None]:
+        module: Any = sys.modules.get("_pytest.monkeypatch")
+        if module is None:
+            return contextlib.nullcontext()
+        not_set = vars(module).get("NOTSET") or module.notset
+
+        def tracking(method: Callable[..., None]) -> Callable[..., None]:
+            def call(patcher: Any, *args: Any, **kwargs: Any) -> None:
+                if owning_rank() is None:
+                    return method(patcher, *args, **kwargs)
+                # The patcher lists what it has replaced, and the fixture is one object for all ranks.
+                attributes, entries = (self._own_list(patcher, name) for name in ("_setattr", "_setitem"))
+                known = len(attributes), len(entries)
+                method(patcher, *args, **kwargs)
+                for owner, name, old in attributes[known[0] :]:
+                    location = (attribute if isinstance(owner, type) else _computed_attribute)(owner, name)
+                    self.track(location, MISSING if old is not_set else old)
+                for table, key, old in entries[known[1] :]:
+                    if table is not os.environ:
+                        self.track(_entry(table, key), MISSING if old is not_set else old)
+
+            return call
+
+        names = ("setattr", "delattr", "setitem", "delitem")
+        return patched(
+            module.MonkeyPatch, **{name: tracking(vars(module.MonkeyPatch)[name]) for name in names}
+        )
+
+    def _own_list(self, owner: object, name: str) -> list[Any]:
+        """Give the running rank its own copy of the list in an attribute."""
+        location = attribute(owner, name)
+        if location.key not in self._applied:
+            self.track(location, location.read())
+            location.write(list(location.read()))
+        own: list[Any] = location.read()
+        return own
+
     def _track_patcher(self, patcher: Any) -> None:
         # A patcher remembers what it has replaced, and one that decorates a function is entered by all ranks.
         self.track(_attribute_table(patcher), dict(vars(patcher)))
-        started = attribute(vars(mock)["_patch"], "_active_patches")  # for ``patch.stopall``
-        if started.key not in self._applied:
-            self.track(started, started.read())
-            started.write(list(started.read()))
+        self._own_list(vars(mock)["_patch"], "_active_patches")  # for ``patch.stopall``
 
     def _track_entries(self, patcher: Any) -> None:
         table = patcher.in_dict
