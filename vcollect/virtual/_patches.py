@@ -105,7 +105,8 @@ class RankPatches:
         def tracking(method: Callable[..., None]) -> Callable[..., None]:
             def call(patcher: Any, *args: Any, **kwargs: Any) -> None:
                 if owning_rank() is None:
-                    return method(patcher, *args, **kwargs)
+                    method(patcher, *args, **kwargs)
+                    return
                 # The patcher lists what it has replaced, and the fixture is one object for all ranks.
                 attributes, entries = (self._own_list(patcher, name) for name in ("_setattr", "_setitem"))
                 known = len(attributes), len(entries)
