@@ -127,27 +127,18 @@ def assert_same_bits_on_all_ranks(x):
 @contextlib.contextmanager
 def counting_collectives():
     """Yields a list that gains (name, bytes received) for each collective that this rank makes."""
-    calls = _calls[dist.get_rank()] = []
-    if len(_calls) == 1:  # virtual ranks share the module, so the first one in patches for all
-        for name in ("gather", "scatter", "total"):
-            _patches.enter_context(mock.patch.object(collectives, name, _counted(name)))
-    try:
+    calls = []
+    counted = {name: _counted(name, calls) for name in ("gather", "scatter", "total")}
+    with mock.patch.multiple(collectives, **counted):
         yield calls
-    finally:
-        del _calls[dist.get_rank()]
-        if not _calls:
-            _patches.close()
 
 
-_calls, _patches = {}, contextlib.ExitStack()
-
-
-def _counted(name):
+def _counted(name, calls):
     collective = getattr(collectives, name)
 
     def counted(x, group, **options):
         result = collective(x, group, **options)
-        _calls.get(dist.get_rank(), []).append((name, result.nbytes))
+        calls.append((name, result.nbytes))
         return result
 
     return counted
