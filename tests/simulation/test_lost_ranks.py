@@ -138,3 +138,15 @@ def test_the_error_spreads_as_survivors_give_up():
 
     first, second, _ = run(fn, 3, kill={2: 1})
     assert ("rank 1 returned" in first, "rank 2 was killed" in second) == (True, True)
+
+
+@pytest.mark.parametrize("schedule", range(6))
+def test_a_rank_that_returned_before_the_loss_counts_as_lost_too(schedule):
+    def fn():
+        if dist.get_rank() == 2:
+            dist.barrier()
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="rank 1 returned"):
+                dist.recv(torch.ones(1), 1)
+
+    run(fn, 3, kill={2: 1}, schedule=schedule)

@@ -63,6 +63,7 @@ def test_the_llama_example_is_planned_without_a_gpu():
         (["--schedule=-1"], "--schedule is -1"),
         (["--kill=3:1"], "--kill names rank 3"),
         (["--kill=1:0"], "counted from 1"),
+        (["--kill=1:1", "--kill=1:2"], "names a rank twice"),
         (["--kill=1"], "expected RANK:N"),
         (["--chrome-trace=no/such/folder/trace.json"], "a folder that exists"),
         (["--real", "--fake"], "--fake is for virtual ranks"),

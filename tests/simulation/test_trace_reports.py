@@ -170,3 +170,23 @@ def test_memory_is_counted_only_if_asked_for_or_fake_and_inside_a_rank_for_that_
     with trace() as fake:
         run(fn, 2, fake=True)
     assert (plain.peak_memory, fake.peak_memory) == (None, [40, 44])
+
+
+def test_the_timeline_aligns_a_send_with_its_receive(tmp_path):
+    def chain():
+        rank = dist.get_rank()
+        if rank < 2:
+            dist.recv(piece(), rank + 1)
+        if rank > 0:
+            dist.send(piece(), rank - 1)
+
+    with trace() as record:
+        run(chain, 3)
+    expected = [("rank 0", 1, "recv"), ("rank 1", 0, "recv"), ("rank 1", 1, "send"), ("rank 2", 0, "send")]
+    assert slices(record, tmp_path / "trace.json") == expected
+
+
+def test_a_failed_run_has_a_peak_for_every_rank():
+    with trace(memory=True) as record, pytest.raises(ZeroDivisionError):
+        run(lambda: len(torch.zeros(2)) / 0, 3)
+    assert record.peak_memory == [8, 0, 0]

@@ -70,3 +70,19 @@ def test_a_rendezvous_gives_the_ranks_one_store_and_opens_no_port():
         return rank, total.item(), store.get(f"from {1 - rank}"), isinstance(store, dist.TCPStore)
 
     assert run(fn, 2) == [(0, 2, b"1", False), (1, 2, b"0", False)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_cannot_start_a_job():
+    def worker():
+        dist.destroy_process_group()
+        with pytest.raises(RuntimeError, match="init_process_group in a forked process"):
+            dist.init_process_group("gloo")
+
+    def fn():
+        process = mp.get_context("fork").Process(target=worker)
+        process.start()
+        process.join()
+        return process.exitcode
+
+    assert run(fn, 1) == [0]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from vcollect import VirtualRankWarning
 from vcollect.virtual import run
 
 
@@ -189,3 +190,14 @@ def test_each_rank_can_import_its_own_copy_of_a_module_with_an_operator(
     assert run(fn, 2) == [0, 1]
     _kept = _kept or import_afresh()
     assert call(ns, torch.zeros(())).item() == 7
+
+
+def test_a_kernel_from_another_ranks_copy_of_a_module_is_reported(ns):
+    def fn():
+        source = f"if not hasattr(torch.ops.{ns}, 'f'): define({ns!r}, 1)"
+        exec(source, {"__name__": "guarded", "torch": torch, "define": add_with_define})
+        dist.barrier()
+        call(ns, torch.zeros(()))
+
+    with pytest.warns(VirtualRankWarning, match="another virtual rank's copy of guarded"):
+        run(fn, 2)

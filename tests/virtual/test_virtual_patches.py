@@ -1,6 +1,7 @@
 """Patches, global hooks and modes of one virtual rank reach neither the others nor the caller."""
 
 import contextlib
+import io
 import os
 import sys
 import types
@@ -10,7 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parametrize
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -272,3 +275,41 @@ def test_the_priority_of_attention_kernels_is_the_ranks_own():
     before = torch._C._get_sdp_priority_order()
     assert run(fn, 2) == [True, True]
     assert torch._C._get_sdp_priority_order() == before
+
+
+def test_what_a_rank_changes_inside_patch_dict_is_its_own():
+    def fn():
+        with mock.patch.dict(TABLE):
+            dist.barrier()
+            TABLE["added"] = dist.get_rank()
+            dist.barrier()
+            return TABLE["added"]
+
+    assert run(fn, 2) == [0, 1]
+    assert TABLE == {"key": "original"}
+
+
+def test_torchs_other_context_managers_end_with_the_ranks_own_block():
+    def fn():
+        layer = parametrize.register_parametrization(torch.nn.Linear(1, 1), "weight", torch.nn.ReLU())
+        with parametrize.cached(), checkpoint.set_checkpoint_early_stop(False):
+            _ = layer.weight
+            dist.barrier()
+        layer.parametrizations.weight.original.data.fill_(3)
+        return layer.weight.item(), checkpoint._enable_checkpoint_early_stop
+
+    assert run(fn, 2) == [(3, checkpoint._enable_checkpoint_early_stop)] * 2
+
+
+def test_torch_load_builds_the_ranks_own_copy_of_a_safe_class():
+    def fn():
+        own, file = types.ModuleType("own"), io.BytesIO()
+        exec("class Mode: pass", vars(own))
+        with mock.patch.dict(sys.modules, own=own), torch.serialization.safe_globals([own.Mode]):
+            torch.save(own.Mode(), file)
+            dist.barrier()
+            loaded = torch.load(io.BytesIO(file.getvalue()))
+            dist.barrier()
+        return type(loaded) is own.Mode
+
+    assert run(fn, 3) == [True] * 3

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -198,3 +199,42 @@ def test_a_forked_worker_of_a_data_loader_is_left_alone():
         return totals
 
     assert run(fn, 2, timeout=120) == [[0, 2, 4, 6]] * 2
+
+
+def long_shuffle():
+    items = list(range(100_000))
+    random.shuffle(items)
+    return items[:3]
+
+
+def draws_without_python_calls():
+    return sum([numpy.random.rand() for _ in range(400_000)])
+
+
+@pytest.mark.parametrize("draw", [long_shuffle, draws_without_python_calls])
+def test_a_thread_that_computes_for_long_keeps_its_ranks_generator(draw):
+    def seed(rank):
+        random.seed(rank)
+        numpy.random.seed(rank)
+
+    def fn():
+        seed(dist.get_rank())
+        with ThreadPoolExecutor(1) as pool:
+            drawn = pool.submit(draw)
+            for _ in range(20):
+                sum(range(100_000))
+                dist.barrier()
+            return drawn.result()
+
+    assert run(fn, 2) == [seed(rank) or draw() for rank in range(2)]
+
+
+def test_a_rank_can_wait_on_a_simple_queue_for_its_threads_collective():
+    def fn():
+        results = queue.SimpleQueue()
+        with pytest.raises(queue.Empty):
+            results.get(timeout=0.01)
+        threading.Thread(target=lambda: results.put(dist.barrier() or dist.get_rank())).start()
+        return results.get(timeout=20)
+
+    assert run(fn, 2) == [0, 1]

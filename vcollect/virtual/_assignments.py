@@ -24,6 +24,10 @@ from ._patches import MISSING, RankPatches, attribute
 _NAMESPACES: dict[str, object] = {
     "torch.Tensor": torch.Tensor,
     "torch.distributed": dist,
+    **{
+        f"torch.nn.{name}": getattr(torch.nn, name)
+        for name in ("Conv2d", "Dropout", "Embedding", "LayerNorm", "Linear", "MultiheadAttention", "RMSNorm")
+    },
     "torch.nn.Module": torch.nn.Module,
     "torch.nn.functional": torch.nn.functional,
     "torch.nn.init": torch.nn.init,
@@ -31,7 +35,11 @@ _NAMESPACES: dict[str, object] = {
     "torch.utils.data.DataLoader": torch.utils.data.DataLoader,
 }
 # The namespace ``torch`` is too large to be looked at whole.
-_FUNCTIONS_OF_TORCH = ("arange", "empty", "full", "load", "ones", "rand", "randn", "save", "tensor", "zeros")
+_FUNCTIONS_OF_TORCH = (
+    *("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros"),
+    *("addmm", "bmm", "cat", "einsum", "matmul", "mm", "softmax", "stack"),
+    *("compile", "load", "manual_seed", "save"),
+)
 
 
 class Assignments:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 
 import torch
@@ -11,6 +12,8 @@ from ._agreement import Channel
 from ._collectives import Share
 from ._parcel import Parcel
 from ._scheduler import Rank
+
+_serials = itertools.count()
 
 
 class Call:
@@ -24,6 +27,9 @@ class Call:
         self.by_torch = _faults.called_by_torch(sys._getframe(1))
         # For a receive, the sender's rank within the group.
         self.source: int | None = None
+        self.serial = next(_serials)
+        # For a receive, the serial of its send. A trace holds this list, and so sees it filled in later.
+        self.partner: list[int] = []
         self.matched = False
         # The lost rank that this call would have had to wait for.
         self.lost_peer: int | None = None

@@ -134,3 +134,10 @@ def needs_data(what: str, frame: FrameType) -> RuntimeError:
     return RuntimeError(
         f"at {call_site(frame)}, the program needs {what}, which depends on data. Fake tensors have none"
     )
+
+
+def nested_job(what: str, remedy: str) -> RuntimeError:
+    return RuntimeError(
+        f"a virtual rank calls {what}, so every rank would start a whole job of real processes. {remedy}. "
+        "Or start this program with plain python, for real ranks"
+    )

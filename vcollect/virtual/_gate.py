@@ -27,8 +27,11 @@ STALL = 2.0
 # Seconds between looks at what other threads do.
 POLL_INTERVAL = 0.001
 
-# Seconds that a closing gate waits for a thread that computes to reach its next call.
+# Seconds without processor time after which a thread that was computing is taken to be blocked.
 _SETTLE = 0.05
+
+# Seconds that a closing gate waits for a thread that computes and never gets to a place where it can park.
+_LONGEST_CALL = 20.0
 
 # Bound here, since a run replaces ``time.sleep``.
 _sleep = time.sleep
@@ -65,11 +68,8 @@ class Gate:
     def close(self) -> None:
         """Return when no helper is between two calls any more, but parked or blocked."""
         self.is_open = False
-        self.settle(_SETTLE)
         for helper in list(self.helpers):
-            while helper.pinned:
-                _sleep(POLL_INTERVAL)
-            helper.computing = False
+            helper.wait_until_still()
 
     def settle(self, patience: float) -> None:
         """Wait for at most ``patience`` seconds, while a helper computes or is about to."""
@@ -102,6 +102,8 @@ class Helper:
         self.computing = False
         self._condition: Callable[[], bool] | None = None
         self._escaped = False
+        self._clock: int | None = None  # of its thread's processor time, while it runs
+        self._time_when_still = 0.0
         gate.helpers.append(self)
 
     def end(self) -> None:
@@ -113,12 +115,14 @@ class Helper:
         """Be this helper on the calling thread."""
         outer, outer_profile = _this_thread.helper, sys.getprofile()
         _this_thread.helper = self
+        self._clock = time.pthread_getcpuclockid(threading.get_ident())
         try:
             self._pass()
             sys.setprofile(self._at_event)
             yield
         finally:
             sys.setprofile(outer_profile)
+            self._clock = None
             _this_thread.helper = outer
             self.end()
 
@@ -150,6 +154,34 @@ class Helper:
         finally:
             self.awaited = self._condition = None
             self.parked = False
+
+    def wait_until_still(self) -> None:
+        """For a closed gate: return when this helper is parked or blocked, or has ended."""
+        start = last_progress = time.monotonic()
+        patience = 0.0
+        while not (self.parked or self._escaped) or self.pinned:
+            now, used = time.monotonic(), self._processor_time()
+            if used != self._time_when_still:
+                self._time_when_still, last_progress, patience = used, now, 3 * POLL_INTERVAL
+            if not self.pinned:
+                if not used or now - last_progress >= (_SETTLE if self.computing else patience):
+                    break
+                if now - start > _LONGEST_CALL:
+                    self._escaped = True
+                    warn_once(
+                        f"a thread of virtual rank {self.gate.rank.index} computes without a pause, so it "
+                        "goes on with the state of other ranks. Use real ranks: vcollect run --real",
+                        VirtualRankWarning,
+                    )
+            _sleep(POLL_INTERVAL)
+        self.computing = False
+
+    def _processor_time(self) -> float:
+        """0 if it is not running."""
+        with contextlib.suppress(OSError):  # its thread has just ended
+            if (clock := self._clock) is not None:
+                return time.clock_gettime(clock)
+        return 0.0
 
     def is_ready(self) -> bool:
         condition = self._condition
@@ -186,7 +218,12 @@ class Helper:
     def _report_state_use(self, frame: FrameType, event: str, callee: Any) -> None:
         caller = frame.f_back if event == "call" else frame if event == "c_call" else None
         package = _package(frame) if event == "call" else _callee_package(callee) if caller else ""
-        if caller is not None and package in _STATEFUL and _is_program(caller):
+        if (
+            caller is not None
+            and package in _STATEFUL
+            and _is_program(caller)
+            and _package(caller) != "random"
+        ):
             warn_once(
                 f"a thread of virtual rank {self.gate.rank.index} uses {package.lstrip('_')} with the state "
                 "of another rank, which was blocked in native code. Use real ranks: vcollect run --real",
@@ -212,7 +249,8 @@ def _is_program(frame: FrameType) -> bool:
 
 @functools.lru_cache(1024)
 def _is_program_module(name: str) -> bool:
-    return name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith(__package__)
+    in_library = name.partition(".")[0] in sys.stdlib_module_names or name.startswith(__package__)
+    return name == "random" or not in_library  # that one takes no lock, and uses its rank's state
 
 
 def _package(frame: FrameType) -> str:

@@ -34,6 +34,7 @@ class Matcher:
 
     def __init__(self, draws: random.Random | None = None) -> None:
         self._lost: dict[int, None] = {}  # in the order in which they were lost
+        self._returned: list[int] = []
         self._channels: dict[tuple[str, Sequence[int]], Channel] = {}
         self._creators: dict[tuple[int, str], tuple[Channel, int, str]] = {}
         self._calls_made: Counter[tuple[Channel, int]] = Counter()
@@ -84,7 +85,8 @@ class Matcher:
 
     def lose(self, rank: int) -> None:
         """Fail the calls that wait for ``rank``, and those that will."""
-        self._lost[rank] = None
+        self._lost |= dict.fromkeys([rank, *self._returned])
+        self._returned.clear()
         for channel, number in list(self._meetings):
             self._give_up_if_in_vain(channel, number)
         self._mailboxes.give_up_on_the_lost()
@@ -93,6 +95,8 @@ class Matcher:
         """After a loss, survivors give up one by one. As on gloo, each ends the waits for it in turn."""
         if self._lost:
             self.lose(rank)
+        else:
+            self._returned.append(rank)
 
     def _give_up_if_in_vain(self, channel: Channel, number: int) -> None:
         for lost in self._lost:

@@ -46,6 +46,7 @@ class Mailboxes:
             ends = [(end.rank.index, end.share.description.at(end.site)) for end in (send, receive)]
             call.rank.fail_run(message_mismatch(fault, call.channel, ends))
         receive.source = route.source if send is call else source
+        receive.partner.append(send.serial)
         send.complete(None)
         receive.complete(None if send.is_fake else send.sent)
 

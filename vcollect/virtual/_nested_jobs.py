@@ -14,6 +14,7 @@ from typing import Any
 import torch.multiprocessing
 
 from . import _torch_internals
+from ._faults import nested_job
 from ._scheduler import owning_rank
 from ._slot import patched
 
@@ -56,7 +57,7 @@ def no_nested_jobs() -> Iterator[None]:
 def _check_spawn(fn: object, args: object = (), nprocs: int = 1, *_: object, **__: object) -> None:
     if nprocs > 1:
         name = getattr(fn, "__name__", "fn")
-        raise _refusal(
+        raise nested_job(
             f"torch.multiprocessing.spawn with nprocs={nprocs}",
             f"Call {name}(int(os.environ['RANK']), *args) in its place, with {nprocs} virtual ranks",
         )
@@ -66,15 +67,8 @@ def _check_command(command: Any) -> None:
     words = command if isinstance(command, (list, tuple)) else [command]
     line = " ".join(os.fsdecode(word) for word in words if isinstance(word, (str, bytes, os.PathLike)))
     if launcher := _LAUNCHER.search(line):
-        raise _refusal(launcher[1] or launcher[2], "Give the script that it launches to vcollect run")
+        raise nested_job(launcher[1] or launcher[2], "Give the script that it launches to vcollect run")
 
 
 def _refuse_agent(*_: object, **__: object) -> None:
-    raise _refusal("torchrun's launcher", "Give the script that it launches to vcollect run")
-
-
-def _refusal(what: str, remedy: str) -> RuntimeError:
-    return RuntimeError(
-        f"a virtual rank calls {what}, so every rank would start a whole job of real processes. {remedy}. "
-        "Or start this program with plain python, for real ranks"
-    )
+    raise nested_job("torchrun's launcher", "Give the script that it launches to vcollect run")

@@ -7,6 +7,7 @@ import operator
 import os
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,6 +18,8 @@ from ._slot import patched
 
 MISSING: Any = object()
 """The value of an attribute or an entry that does not exist."""
+
+_IS_OPEN = "_vcollect_is_open"
 
 
 class Location(NamedTuple):
@@ -58,7 +61,7 @@ class RankPatches:
     def watching(self) -> Iterator[None]:
         """Track the patches of ``unittest.mock`` and pytest, and torch's order of attention kernels."""
         of_attribute, of_dict = vars(mock)["_patch"], vars(mock)["_patch_dict"]
-        enter, patch_dict = of_attribute.__enter__, of_dict._patch_dict
+        enter, patch_dict, unpatch_dict = of_attribute.__enter__, of_dict._patch_dict, of_dict._unpatch_dict
 
         def enter_on_rank(patcher: Any) -> Any:
             if owning_rank() is None:
@@ -80,6 +83,11 @@ class RankPatches:
                 self._track_entries(patcher)
             patch_dict(patcher)
 
+        def unpatch_dict_on_rank(patcher: Any) -> None:
+            if is_open := vars(patcher).pop(_IS_OPEN, None):
+                is_open.clear()
+            unpatch_dict(patcher)
+
         # The order cannot be a slot: torch also sets it itself, once, when any rank first runs attention.
         read_order, write_order = _torch_internals.attention_order()
         order = Location("attention order", read_order, write_order, operator.eq)
@@ -90,7 +98,7 @@ class RankPatches:
 
         with (
             patched(of_attribute, __enter__=enter_on_rank),
-            patched(of_dict, _patch_dict=patch_dict_on_rank),
+            patched(of_dict, _patch_dict=patch_dict_on_rank, _unpatch_dict=unpatch_dict_on_rank),
             self._watching_monkeypatch(),
             _torch_internals.before_attention_order_is_set(track_order),
         ):
@@ -136,14 +144,22 @@ class RankPatches:
 
     def _track_patcher(self, patcher: Any) -> None:
         # A patcher remembers what it has replaced, and one that decorates a function is entered by all ranks.
-        self.track(_attribute_table(patcher), dict(vars(patcher)))
+        self.track(_whole_table(vars(patcher)), dict(vars(patcher)))
         self._own_list(vars(mock)["_patch"], "_active_patches")  # for ``patch.stopall``
 
     def _track_entries(self, patcher: Any) -> None:
         table = patcher.in_dict
         if isinstance(table, str):
             table = pkgutil.resolve_name(table)
-        if table is not os.environ:  # which is each rank's own anyway
+        if isinstance(table, dict) and table is not sys.modules:
+            # The block may change any entry, so the table is the rank's own until the block ends.
+            is_open = vars(patcher)[_IS_OPEN] = threading.Event()
+            is_open.set()
+            whole = _whole_table(table)
+            self.track(
+                whole._replace(same=lambda a, b: not is_open.is_set() and whole.same(a, b)), whole.read()
+            )
+        elif table is not os.environ:  # which is each rank's own anyway
             for key in [*patcher.values, *(table if patcher.clear else ())]:
                 entry = _entry(table, key)
                 self.track(entry, entry.read())
@@ -158,17 +174,15 @@ def attribute(owner: object, name: str) -> Location:
     return Location((id(owner), name), read, _attribute_writer(owner, name, read))
 
 
-def _attribute_table(owner: object) -> Location:
-    """All attributes of an object at once."""
+def _whole_table(table: dict[Any, Any]) -> Location:
+    def write(entries: dict[Any, Any]) -> None:
+        table.clear()
+        table.update(entries)
 
-    def write(attributes: dict[str, Any]) -> None:
-        vars(owner).clear()
-        vars(owner).update(attributes)
+    def same(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+        return first.keys() == second.keys() and all(first[key] is second[key] for key in first)
 
-    def same(first: dict[str, Any], second: dict[str, Any]) -> bool:
-        return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
-
-    return Location(id(owner), lambda: dict(vars(owner)), write, same)
+    return Location(id(table), lambda: dict(table), write, same)
 
 
 def _computed_attribute(owner: object, name: str) -> Location:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import math
+import os
 import random
 import sys
 import threading
@@ -52,6 +53,7 @@ class Rank:
 
     def __init__(self, index: int, scheduler: Scheduler, body: Callable[[Rank], None]) -> None:
         self.index = index
+        self.pid = os.getpid()
         self.awaited: object | None = None
         # How often each look at a store gave the same answer, since this rank's last collective or message.
         self.store_polls: Counter[object] = Counter()

@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import math
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,14 +22,10 @@ _SLICE = 0.005
 @contextlib.contextmanager
 def cooperative_waits() -> Iterator[None]:
     """Patch the waits of the standard library. They act as before until a rank has started a thread."""
-    sleep_for_process, join_for_process, pid = time.sleep, threading.Thread.join, os.getpid()
-
-    def waiting_rank() -> Rank | None:
-        rank = current_rank()
-        return rank if rank is not None and rank.run_has_helpers() and os.getpid() == pid else None
+    sleep_for_process, join_for_process = time.sleep, threading.Thread.join
 
     def sleep(seconds: float) -> None:
-        if (rank := waiting_rank()) is None or not seconds > 0:
+        if (rank := _waiting_rank()) is None or not seconds > 0:
             sleep_for_process(seconds)
         else:
             _wait(rank, sleep_for_process, lambda: False, seconds)
@@ -38,21 +35,47 @@ def cooperative_waits() -> Iterator[None]:
             join_for_process(thread, seconds)
             return not thread.is_alive()
 
-        if (rank := waiting_rank()) is None:
+        if (rank := _waiting_rank()) is None:
             join_for_process(thread, timeout)
         else:
             _wait(rank, attempt, lambda: not thread.is_alive(), timeout)
 
     # ``Condition.wait``, on which events, futures, queues and semaphores are built, blocks on such a lock.
     def allocate_lock() -> Any:
-        return _thread.allocate_lock() if (rank := waiting_rank()) is None else _Waiter(rank)
+        return _thread.allocate_lock() if (rank := _waiting_rank()) is None else _Waiter(rank)
 
     with (
+        patched(queue, SimpleQueue=_SimpleQueue),
         patched(time, sleep=sleep),
         patched(threading.Thread, join=join),
         patched(threading, _allocate_lock=allocate_lock),
     ):
         yield
+
+
+def _waiting_rank() -> Rank | None:
+    """The calling rank, if threads may be waiting for it. A forked child runs on its own."""
+    rank = current_rank()
+    return rank if rank is not None and rank.run_has_helpers() and os.getpid() == rank.pid else None
+
+
+class _SimpleQueue(queue.SimpleQueue[Any]):
+    """The native one blocks without a lock of ``threading``."""
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        get = super().get
+        if (rank := _waiting_rank()) is None or not block:
+            return get(block, timeout)
+        items = []
+
+        def attempt(seconds: float) -> bool:
+            with contextlib.suppress(queue.Empty):
+                items.append(get(True, seconds))
+            return bool(items)
+
+        if not _wait(rank, attempt, lambda: not self.empty(), timeout):
+            raise queue.Empty
+        return items[0]
 
 
 class _Waiter:

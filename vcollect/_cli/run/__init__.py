@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
         from vcollect._cli.run.real import run_real  # too slow to import for every command
 
         return run_real(args, argv, is_module=is_module)
+    if len(dict(args.kill)) < len(args.kill):
+        raise UsageError("--kill names a rank twice")
     try:
         rule = PackageRule(args.isolate, args.share)
         scenario = Scenario(args.nproc_per_node, schedule=args.schedule, kill=dict(args.kill), fake=args.fake)

@@ -24,7 +24,7 @@ def add_simulation_options(parser: argparse.ArgumentParser) -> None:
         help="end this rank as it enters its N-th collective",
     )
     add("--trace", action="store_true", help="end with tables of collectives, traffic and memory, on stderr")
-    add("--no-memory", action="store_true", help="leave memory out of --trace, since counting it takes time")
+    add("--no-memory", action="store_true", help="do not count memory for --trace, unless tensors are fake")
     add("--chrome-trace", metavar="FILE", type=Path, help="save the collectives for Perfetto")
 
 

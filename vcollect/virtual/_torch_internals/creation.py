@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from .._faults import unsupported
+from .._faults import nested_job, unsupported
 from .identity import Identity
 from .names import c10d, private
 
@@ -41,6 +42,8 @@ def _in_url(url: str) -> tuple[int, int]:
 
 
 def _check_identity(identity: Identity, rank: int | None, world_size: int) -> None:
+    if os.getpid() != identity.pid:
+        raise nested_job("init_process_group in a forked process", "Call the workers' function in its place")
     for name, given, own in (("rank", rank, identity.rank), ("world_size", world_size, identity.world_size)):
         if given not in (-1, own):
             raise ValueError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
@@ -28,6 +29,7 @@ class Identity:
     serial: int = field(default_factory=itertools.count(1).__next__)
     # The groups that it has made, by name, for the threads that it starts.
     groups: MutableMapping[str, PythonProcessGroup] = field(default_factory=weakref.WeakValueDictionary)
+    pid: int = field(default_factory=os.getpid)
     # A thread that the rank has started can outlive the run.
     run_is_over: Callable[[], bool] = lambda: False
 

@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from .._faults import UNKNOWN_SITE, call_site
+from .._slot import shadowed
 from .modes import DEVICE_QUERY, PlainMode, device_of, has_inner_tensors, in_torchs_fake_mode, tensors_in
 
 
@@ -120,5 +120,5 @@ def resizes_are_counted() -> Iterator[None]:
             meter.resized(storage)
         return result
 
-    with mock.patch.object(torch.UntypedStorage, "resize_", resize):
+    with shadowed(torch.UntypedStorage, "resize_", resize):
         yield

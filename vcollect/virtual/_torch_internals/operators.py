@@ -19,6 +19,8 @@ from typing import Any
 
 import torch
 
+from vcollect._warnings import VirtualRankWarning, warn_once
+
 from .identity import Identity, this_thread
 from .names import private
 
@@ -255,6 +257,12 @@ def _call_own_kernel(name: str, place: _Place, keyset: Any, /, *args: Any, **kwa
         if place.beneath is not None and not borrowed:
             return place.beneath.call_boxed(keyset, *args, **kwargs)
         registration = place.registrations[-1]
+        if registration.module is not None:
+            warn_once(
+                f"{name} runs the kernel that another virtual rank's copy of {registration.module['__name__']} "
+                "has registered, with that copy's globals. Register it on every import, or use real ranks",
+                VirtualRankWarning,
+            )
     return registration.kernel(keyset, *args, **kwargs)
 
 

@@ -18,6 +18,7 @@ from .memory import resizes_are_counted
 from .names import c10d, private, require
 from .operators import RankOperators
 from .profiler import OneProfiler
+from .state import own_safe_globals
 from .threads import registry, resolve_group, set_guard_from_lasting_thread
 
 
@@ -43,6 +44,7 @@ def virtualized() -> Iterator[None]:
             (torch.autograd.profiler, "_disable_profiler", profiler.release),
             (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
             (private._C, "_ensureCUDADeviceGuardSet", set_guard_from_lasting_thread),
+            (private._weights_only_unpickler, "_get_user_allowed_globals", own_safe_globals),
             *operators.patches(),
         ]
         for owner, name, replacement in patches:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,6 +43,10 @@ def slots() -> Iterator[Slot]:
     yield _flags()
     yield _global_hooks()
     yield attributes(torch.nn.modules.module, "_global_is_full_backward_hook")
+    yield attributes(torch.nn.utils.parametrize, "_cache", "_cache_enabled")._replace(
+        initial=lambda callers, rank: {"_cache": {}, "_cache_enabled": 0}
+    )
+    yield Slot(_read_early_stop, _write_early_stop, comparable=True)
     # Modes are each thread's own, but as they are entered and left they save and restore these globals.
     yield attributes(_device, "CURRENT_DEVICE")._replace(initial=lambda callers, rank: dict.fromkeys(callers))
     in_modes = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
@@ -158,3 +163,22 @@ def _read_rng_tracker() -> Any:
 
 def _write_rng_tracker(tracker: Any) -> None:
     vars(sys.modules[f"{DTENSOR}._random"])["_rng_tracker"] = tracker
+
+
+def _read_early_stop() -> bool | None:
+    return getattr(sys.modules.get("torch.utils.checkpoint"), "_enable_checkpoint_early_stop", None)
+
+
+def _write_early_stop(enabled: bool | None) -> None:
+    vars(sys.modules["torch.utils.checkpoint"])["_enable_checkpoint_early_stop"] = enabled
+
+
+def own_safe_globals(identity: object, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What ``torch.load`` may build, by name. Of several copies of a class, a rank gets its own."""
+    allowed = original()
+    for marked in private._weights_only_unpickler._marked_safe_globals_set:
+        value, *names = marked if isinstance(marked, tuple) else (marked,)
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(value.__qualname__)(sys.modules[value.__module__]) is value:
+                allowed[names[0] if names else f"{value.__module__}.{value.__qualname__}"] = value
+    return allowed

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .. import _torch_internals
 from .._call import Call
+from .._faults import UNKNOWN_SITE
 from .._scheduler import owning_rank
 from .entry import Entry, Event
 from .record import Peak, Record
@@ -74,24 +75,29 @@ def note(call: Call, rank_in_group: int) -> None:
         shape, dtype = (tuple(tensors[0].shape), tensors[0].dtype) if tensors else (None, None)
         size = sum(tensor.nbytes for tensor in tensors)
         entry = Entry(call.rank.index, share.name, members, shape, dtype, size, call.site)
-        event = Event(entry, call.channel, bytes_sent(share, rank_in_group, len(members)))
+        event = Event(
+            entry, call.channel, bytes_sent(share, rank_in_group, len(members)), call.serial, call.partner
+        )
         for each in traces:
             each.events.append(event)
 
 
 def counting_memory() -> contextlib.AbstractContextManager[None]:
     """Surrounds the program of a rank, for the traces that the caller has opened."""
-    return _counting_for(_open_traces.get())
+    return _counting_for(_open_traces.get(), whole_run=True)
 
 
 @contextlib.contextmanager
-def _counting_for(traces: Sequence[_OpenTrace]) -> Iterator[None]:
+def _counting_for(traces: Sequence[_OpenTrace], *, whole_run: bool = False) -> Iterator[None]:
     rank = owning_rank()
     fake = _torch_internals.tensors_are_fake()  # then the meter also answers for ``torch.cuda``'s statistics
     traces = [each for each in traces if each.memory or fake]
     if rank is None or not (traces or fake):
         yield
         return
+    for each in traces:
+        if whole_run and len(each.peaks) < len(rank.peers):  # a failed run may never start some ranks
+            each.peaks.update({p.index: Peak(0, UNKNOWN_SITE) for p in rank.peers} | each.peaks)
     meter = _torch_internals.MemoryMeter()
     try:
         with meter:

@@ -29,3 +29,6 @@ class Event(NamedTuple):
     entry: Entry
     channel: Channel
     sent: int
+    # Tells calls apart. For a receive, `partner` gives that of its send once the two have met.
+    serial: int
+    partner: list[int]

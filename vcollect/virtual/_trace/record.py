@@ -55,7 +55,7 @@ class Record(Sequence[Entry]):
     def traffic(self) -> list[Traffic]:
         """The bytes that each rank sends, for each operation, group and line, if collectives use a ring."""
         rows: dict[tuple[object, ...], tuple[Entry, dict[int, int]]] = {}
-        for entry, channel, sent in self._events:
+        for entry, channel, sent, *_ in self._events:
             _, totals = rows.setdefault((entry.operation, channel, entry.site), (entry, {}))
             totals[entry.rank] = totals.get(entry.rank, 0) + sent
         return [
@@ -80,7 +80,7 @@ class Record(Sequence[Entry]):
 
     def _calls_table(self) -> str:
         callers: dict[tuple[Any, ...], Counter[int]] = defaultdict(Counter)
-        for e, _, _ in self._events:
+        for e, *_ in self._events:
             callers[e.operation, len(e.group), e.shape, e.dtype, e.bytes, e.site][e.rank] += 1
         rows = [("operation", "ranks", "group size", "shape", "dtype", "calls/rank", "bytes/rank", "site")]
         for (operation, size, shape, dtype, nbytes, site), counts in callers.items():

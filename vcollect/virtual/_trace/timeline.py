@@ -23,7 +23,7 @@ def chrome_trace(events: Sequence[Event]) -> dict[str, Any]:
     steps: Counter[int] = Counter()
     for meeting in _meetings(events):
         step = max(steps[event.entry.rank] for event in meeting)
-        for entry, channel, sent in meeting:
+        for entry, channel, sent, *_ in meeting:
             steps[entry.rank] = step + 1
             details = {
                 "group": channel.label,
@@ -39,16 +39,17 @@ def chrome_trace(events: Sequence[Event]) -> dict[str, Any]:
 
 
 def _meetings(events: Sequence[Event]) -> Iterator[list[Event]]:
-    """The calls of each collective, when its last rank arrives. Those that some rank never made come last."""
+    """The calls of each collective or message, when the last is made. Those that lack one come last."""
     made: Counter[tuple[Channel, int]] = Counter()
-    incomplete: dict[tuple[Channel, int], list[Event]] = {}
+    incomplete: dict[object, list[Event]] = {}
     for event in events:
+        key: object
         if event.entry.operation in ("send", "recv"):
-            yield [event]
-            continue
-        made[event.channel, event.entry.rank] += 1
-        key = event.channel, made[event.channel, event.entry.rank]
+            key, size = (*event.partner, event.serial)[0], 2
+        else:
+            made[event.channel, event.entry.rank] += 1
+            key, size = (event.channel, made[event.channel, event.entry.rank]), len(event.channel.members)
         incomplete.setdefault(key, []).append(event)
-        if len(incomplete[key]) == len(event.channel.members):
+        if len(incomplete[key]) == size:
             yield incomplete.pop(key)
     yield from incomplete.values()
