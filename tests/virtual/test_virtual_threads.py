@@ -202,7 +202,7 @@ def test_a_forked_worker_of_a_data_loader_is_left_alone():
 
 
 def long_shuffle():
-    items = list(range(100_000))
+    items = list(range(30_000))
     random.shuffle(items)
     return items[:3]
 

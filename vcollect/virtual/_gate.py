@@ -116,12 +116,16 @@ class Helper:
         outer, outer_profile = _this_thread.helper, sys.getprofile()
         _this_thread.helper = self
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        if outer is not None:  # a pool's thread, which is this task for now
+            outer._clock = None
         try:
             self._pass()
             sys.setprofile(self._at_event)
             yield
         finally:
             sys.setprofile(outer_profile)
+            if outer is not None:
+                outer._clock = self._clock
             self._clock = None
             _this_thread.helper = outer
             self.end()
@@ -214,6 +218,8 @@ class Helper:
                 before, used, since = used, gate.turn_time(), time.monotonic()
                 self._escaped = before is not None and used is not None and 0 <= used - before < STALL / 20
         self.computing, self.parked = True, False
+        if not (gate.is_open or gate.removed or self._escaped):  # it closed again in that moment
+            self._pass()
 
     def _report_state_use(self, frame: FrameType, event: str, callee: Any) -> None:
         caller = frame.f_back if event == "call" else frame if event == "c_call" else None

@@ -259,8 +259,8 @@ def _call_own_kernel(name: str, place: _Place, keyset: Any, /, *args: Any, **kwa
         registration = place.registrations[-1]
         if registration.module is not None:
             warn_once(
-                f"{name} runs the kernel that another virtual rank's copy of {registration.module['__name__']} "
-                "has registered, with that copy's globals. Register it on every import, or use real ranks",
+                f"{name} runs a kernel of another virtual rank's copy of {registration.module['__name__']}, "
+                "with that copy's globals. Register it on every import, or use real ranks",
                 VirtualRankWarning,
             )
     return registration.kernel(keyset, *args, **kwargs)
