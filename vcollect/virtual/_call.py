@@ -28,6 +28,7 @@ class Call:
         # The lost rank that this call would have had to wait for.
         self.lost_peer: int | None = None
         self.is_fake = _torch_internals.any_is_fake(share.inputs, share.outputs)
+        self.is_fake = self.is_fake or _torch_internals.any_is_stale(share.inputs)
         self.sent = _NOTHING
         if not self.is_fake:
             with _torch_internals.Unobserved():
@@ -55,6 +56,9 @@ class Call:
             return
         with _torch_internals.Unobserved():
             for output, value in zip(self.share.outputs, results.open(), strict=True):
+                if not _torch_internals.may_write(output):
+                    _torch_internals.forget_values([output])
+                    continue
                 # Real backends write behind autograd's back. ``data`` likewise leaves the version alone.
                 output.data.copy_(value if value.shape == output.shape else value.view(output.shape))
 

@@ -6,11 +6,12 @@ on, DTensor and the functional collectives would take the program for a trace, a
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ from .._faults import call_site, needs_data
 from .fake_cache import ShapeCache
 from .modes import DEVICE_QUERY, PlainMode, device_of, has_inner_tensors, in_torchs_fake_mode, tensors_in
 from .names import private
+from .real_tensors import RealTensors, any_is_stale, is_bookkeeping, storage_of, written_by
 
 T = TypeVar("T")
 
@@ -58,10 +60,10 @@ class FakeTensors(PlainMode):
 
     inherited = True  # by the threads that a rank starts
 
-    def __init__(self, shapes: ShapeCache, warned: threading.Event) -> None:
+    def __init__(self, shapes: ShapeCache, real: RealTensors, warned: threading.Event) -> None:
         """``warned`` is set once any rank has been told that a value is NaN."""
         super().__init__()
-        self._shapes, self._warned = shapes, warned
+        self._shapes, self.real, self._warned = shapes, real, warned
         self.torchs_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,23 +77,45 @@ class FakeTensors(PlainMode):
         if func.namespace in _FUNCTIONAL_COLLECTIVES and _has_native_kernel(func):
             with self:
                 return func._op_dk(private._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        if not types and self._keeps_books(func, args, kwargs):
-            return func(*args, **kwargs)
+        if not types:
+            return self._without_fakes(func, args, kwargs)
+        if self.real.viewed:
+            self.real.note_dropped_write(written_by(func, args, kwargs))
         return self._shapes.call(self.torchs_mode, self._on_fakes, func, args, kwargs)
 
-    def _keeps_books(self, func: Any, args: Any, kwargs: Any) -> bool:
-        """Whether an operator on no fake tensor is part of a module's bookkeeping."""
-        if not _caller().startswith(_BOOKKEEPERS):
-            return False
+    def _without_fakes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An operator on real tensors, or on none."""
         inputs = tensors_in((*args, *kwargs.values()))
-        return all(map(_is_bookkeeping, inputs or tensors_in([self._on_fakes(func, args, kwargs)])))
+        if self._keeps_books(func, args, kwargs, inputs):
+            # ``lift_fresh`` is how ``torch.tensor`` shows a mode what it has made.
+            known = [] if func is torch.ops.aten.lift_fresh.default else list(map(storage_of, inputs))
+            result = func(*args, **kwargs)
+            self.real.adopt(tensors_in([result]), unless_in=known)
+            return result
+        result = self._shapes.call(self.torchs_mode, self._on_fakes, func, args, kwargs)
+        if inputs and getattr(func, "is_view", False) and func is not torch.ops.aten.lift_fresh.default:
+            self.real.note_views(inputs[0], tensors_in([result]))
+        return result
+
+    def _keeps_books(self, func: Any, args: Any, kwargs: Any, inputs: Sequence[torch.Tensor]) -> bool:
+        """Whether an operator on no fake tensor is part of a module's bookkeeping."""
+        if not caller().startswith(_BOOKKEEPERS) or self.real.any_is_stale(inputs):
+            return False
+        if not all(map(self.real.is_own, written_by(func, args, kwargs))):
+            return False
+        return all(map(is_bookkeeping, inputs or tensors_in([self._on_fakes(func, args, kwargs)])))
 
     def _as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if isinstance(tensor, FakeTensor) else self.torchs_mode.from_tensor(tensor)
 
     def _on_fakes(self, func: Any, args: Any, kwargs: Any) -> Any:
-        # Given only real tensors and numbers, torch would carry out some writes, on the caller's own data.
-        if getattr(getattr(func, "_schema", None), "is_mutable", False):
+        inputs, written = tensors_in((*args, *kwargs.values())), written_by(func, args, kwargs)
+        self.real.keep_gradients(inputs)
+        # Given only real tensors and numbers, torch would compute with their data, and even write to it.
+        if written or self.real.any_is_stale(inputs):
+            self.real.note_dropped_write(written)
+            if written and isinstance(args[0] if args else None, (list, tuple)):
+                forget_constants(written)  # torch overlooks the tensors in a list
             args, kwargs = tree_map_only(torch.Tensor, self._as_fake, (args, kwargs))
         try:
             with self.torchs_mode:
@@ -120,11 +144,18 @@ def any_is_fake(*lists: Sequence[torch.Tensor]) -> bool:
 
 def has_no_value(tensor: torch.Tensor) -> bool:
     local = getattr(tensor, "_local_tensor", tensor)
-    return isinstance(local, FakeTensor) and local.constant is None
+    return local.constant is None if isinstance(local, FakeTensor) else any_is_stale([local])
 
 
-def forget_values(tensors: Iterable[torch.Tensor]) -> None:
-    """Torch remembers the value of a fake tensor that was made from one number. A collective changes it."""
+def forget_values(tensors: Sequence[torch.Tensor]) -> None:
+    """After a write without data, no earlier value may be read from them."""
+    if RealTensors.current is not None:
+        RealTensors.current.note_dropped_write(tensors)
+        forget_constants(tensors)
+
+
+def forget_constants(tensors: Sequence[torch.Tensor]) -> None:
+    """Torch remembers the value of a fake tensor that was made from one number."""
     for tensor in tensors:
         if isinstance(tensor, FakeTensor) and tensor.constant is not None:
             tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
@@ -138,6 +169,50 @@ def fake_copy(value: T) -> T:
         return copy.deepcopy(value)
 
 
+def copy_of_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy for the calling rank, which stays real if it is of the kind that books are kept in."""
+    mode = _mode()
+    if mode is not None and (not is_bookkeeping(tensor) or tensor.requires_grad or has_no_value(tensor)):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    with private.utils._python_dispatch._disable_current_modes():
+        result = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    if mode is not None:
+        mode.real.adopt([result])
+    return result
+
+
+def loaded_as_fake(load: Callable[[], T]) -> T:
+    """What ``load`` really reads, with fake tensors in place of all but single numbers and integers."""
+    mode = _mode()
+    if mode is None:
+        return load()
+    with private.utils._python_dispatch._disable_current_modes():
+        value = load()
+        with _CopyOfLoaded(mode):
+            return copy.deepcopy(value)
+
+
+class _CopyOfLoaded(fake_tensor.FakeCopyMode):
+    def __init__(self, mode: FakeTensors) -> None:
+        super().__init__(mode.torchs_mode)
+        self._real = mode.real
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and is_bookkeeping(args[0]) and not args[0].requires_grad:
+            result = args[0].clone()
+            self._real.adopt([result])
+            return result
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@contextlib.contextmanager
+def only_shapes() -> Iterator[None]:
+    """Run operators in torch's own fake mode, where they take no memory and record no graph."""
+    mode = _mode()
+    with torch.no_grad(), mode.torchs_mode if mode else contextlib.nullcontext():
+        yield
+
+
 def _mode() -> FakeTensors | None:
     modes = private.utils._python_dispatch._get_current_dispatch_mode_stack()
     return next((mode for mode in modes if isinstance(mode, FakeTensors)), None)
@@ -147,11 +222,8 @@ def _has_native_kernel(func: Any) -> bool:
     return bool(private._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeExplicitAutograd"))
 
 
-def _is_bookkeeping(tensor: torch.Tensor) -> bool:
-    return tensor.dim() == 0 or not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
-
-
-def _caller() -> str:
+def caller() -> str:
+    """The name of the module that has called into this package."""
     frame: Any = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
         frame = frame.f_back

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -17,18 +19,24 @@ from torch.utils import _device, _foreach_utils
 
 from vcollect._warnings import VirtualRankWarning, warn_once
 
+from .._faults import unsupported
 from .._slot import patched
+from . import safeguards
+from .fake import loaded_as_fake
 from .identity import Identity, on_ranks
 from .imports import when_imported
 from .memory import running_meter
 from .names import require
+from .real_tensors import RealTensors
 
 _Replacement = Callable[..., Any]
 
 # What ``Module.to`` reads its arguments with.
 PARSE_MODULE_TO = vars(torch._C._nn).get("_parse_to")
 
-_CHECKPOINTS = "torch.distributed.checkpoint.state_dict_saver"
+_CHECKPOINTS = "torch.distributed.checkpoint"
+_CAPTURABLE = "_get_capturable_supported_devices"
+_FSDP = "torch.distributed.fsdp._fully_shard._fully_shard"
 
 
 class _Stream(torch.cpu.Stream):
@@ -50,6 +58,10 @@ class _Event(torch.cpu.Event):
 # What ``torch.cuda`` answers on a rank, whatever the arguments.
 _ANSWERS: dict[str, Callable[[], Any]] = {
     **dict.fromkeys(("set_device", "synchronize", "empty_cache", "set_stream"), lambda: None),
+    **dict.fromkeys(("set_rng_state", "set_rng_state_all"), lambda: None),
+    "get_rng_state": torch.get_rng_state,
+    "get_rng_state_all": lambda: [torch.get_rng_state()],
+    "get_device_name": lambda: "fake GPU",
     **dict.fromkeys(("device", "stream"), contextlib.nullcontext),
     **dict.fromkeys(("Stream", "current_stream", "default_stream"), _Stream),
     **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda: running_meter().level().now),
@@ -71,6 +83,7 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
     def with_arguments(**changes: Callable[[Any], Any]) -> _Replacement:
         def call(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> Any:
             bound = inspect.signature(original).bind(*args, **kwargs)
+            bound.apply_defaults()
             for name in changes.keys() & bound.arguments.keys():
                 bound.arguments[name] = changes[name](bound.arguments[name])
             return original(*bound.args, **bound.kwargs)
@@ -81,29 +94,77 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
         # On a GPU, optimizers update all parameters at once by default, which takes more memory.
         return [*original(), "cpu"] if gpu_was_named() else list(original())
 
+    def autocast(
+        identity: Identity,
+        original: Any,
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if dtype is None and device_type == "cuda":
+            dtype = torch.get_autocast_dtype("cuda")
+        original(self, on_cpu(device_type), dtype, *args, **kwargs)
+
+    def load(
+        identity: Identity, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        location = "meta" if str(on_cpu(map_location)) == "meta" else "cpu"
+        return loaded_as_fake(lambda: original(f, location, *args, **kwargs))
+
     def dropped(value: object) -> None:
         return None
 
     optimizer = sys.modules["torch.optim.optimizer"]
     patches: list[tuple[Any, str, _Replacement]] = [
         (DeviceMesh, "__init__", with_arguments(device_type=on_cpu)),
-        (torch.autocast, "__init__", with_arguments(device_type=on_cpu)),
+        (torch.autocast, "__init__", autocast),
+        (torch.amp.GradScaler, "__init__", with_arguments(device=on_cpu)),
+        (torch.amp.GradScaler, "_maybe_opt_step", _always_step),
         (_device.DeviceContext, "__init__", with_arguments(device=on_cpu)),
         (DistributedDataParallel, "__init__", with_arguments(device_ids=dropped, output_device=dropped)),
         (dist, "init_process_group", with_arguments(device_id=dropped)),
-        (torch.utils, "swap_tensors", _swap_tensors),
-        (torch, "save", _skip_saving),
-        (torch.serialization, "save", _skip_saving),
+        (torch.nn.Module, "_apply", safeguards.convert_module),
+        (torch.nn.Module, "register_parameter", safeguards.registering("_parameters", "param")),
+        (torch.nn.Module, "register_buffer", safeguards.registering("_buffers", "tensor")),
+        (torch.utils, "swap_tensors", safeguards.swap_tensors),
+        *((owner, "save", safeguards.save) for owner in (torch, torch.serialization)),
+        # Only a ``save`` that was imported by name before the run gets this far.
+        (torch.serialization, "_open_zipfile_writer", safeguards.refuse_saving),
+        *((owner, "load", load) for owner in (torch, torch.serialization)),
+        (torch.utils.data.DataLoader, "__iter__", _without_workers),
+        (torch.nn.init, "_no_grad_trunc_normal_", _trunc_normal),
+        (torch.nn.SyncBatchNorm, "forward", _sync_batch_norm),
+        *((torch.cuda.nvtx, name, _nothing) for name in ("range_push", "range_pop", "mark")),
+        *(
+            (module, _CAPTURABLE, _and_the_cpu)
+            for name, module in list(sys.modules.items())
+            if name.startswith("torch.optim.") and hasattr(module, _CAPTURABLE)
+        ),
         (optimizer, "_get_foreach_kernels_supported_devices", foreach_devices),
+    ]
+    # These modules are too slow to import on spec.
+    later: list[tuple[str, str, _Replacement]] = [
+        (f"{_CHECKPOINTS}.state_dict_saver", "_save_state_dict", safeguards.skip_saving),
+        (f"{_CHECKPOINTS}.state_dict_loader", "_load_state_dict", _skip_loading),
+        (_FSDP, "_validate_module", safeguards.validate_for_sharding),
     ]
     with contextlib.ExitStack() as undo:
 
         def patch(owner: Any, name: str, replacement: _Replacement) -> None:
-            undo.enter_context(patched(owner, **{name: on_ranks(replacement, require(owner, name))}))
+            # A module that is imported during the run can keep the stand-in, and use it in a run with data.
+            def call(identity: Identity, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if RealTensors.current is None:
+                    return original(*args, **kwargs)
+                return replacement(identity, original, *args, **kwargs)
+
+            undo.enter_context(patched(owner, **{name: on_ranks(call, require(owner, name))}))
 
         for each in patches:
             patch(*each)
-        when_imported(_CHECKPOINTS, lambda saver: patch(saver, "_save_state_dict", _skip_saving), undo)
+        for module_name, name, replacement in later:
+            when_imported(module_name, functools.partial(patch, name=name, replacement=replacement), undo)
         for name, answer in _ANSWERS.items():
             undo.enter_context(patched(torch.cuda, **{name: _answering(getattr(torch.cuda, name), answer)}))
         for module in (optimizer, _foreach_utils):
@@ -113,17 +174,43 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
         yield
 
 
-def _skip_saving(*args: Any, **kwargs: Any) -> None:
-    # Even an attempt that failed would already have emptied the checkpoint of a real run.
-    warn_once("fake tensors have no data, so nothing is saved", VirtualRankWarning)
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
 
 
-def _swap_tensors(identity: Identity, original: Any, *tensors: Any) -> None:
-    # ``Module.to`` swaps fake parameters, which the weak references in torch's memo of them would forbid.
-    for tensor in tensors:
-        if isinstance(tensor, FakeTensor):
-            tensor.fake_mode.fake_tensor_converter.tensor_memo.clear()
-    original(*tensors)
+def _skip_loading(*args: Any, **kwargs: Any) -> None:
+    warn_once("fake tensors have no data, so nothing is loaded, not even other values", VirtualRankWarning)
+
+
+def _and_the_cpu(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> list[str]:
+    return [*original(*args, **kwargs), "cpu"]
+
+
+def _always_step(
+    identity: Identity, original: Any, scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any
+) -> Any:
+    # The count of infinite gradients would be NaN, which skips the step and so the optimizer's memory.
+    return optimizer.step(*args, **kwargs)
+
+
+def _without_workers(identity: Identity, original: Any, loader: Any) -> Any:
+    # A fake tensor cannot travel between processes.
+    if loader.num_workers:
+        loader = copy.copy(loader)
+        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, prefetch_factor=None)
+    return original(loader)
+
+
+def _trunc_normal(identity: Identity, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    # Torch draws again until all values are within the bounds.
+    with torch.no_grad():
+        return tensor.normal_()
+
+
+def _sync_batch_norm(identity: Identity, original: Any, module: Any, input: torch.Tensor) -> Any:
+    if module.training and dist.is_initialized():
+        raise unsupported("SyncBatchNorm on fake tensors. Plan with BatchNorm, which keeps the same tensors")
+    return original(module, input)
 
 
 def _answering(original: Any, answer: Callable[[], Any]) -> Any:
