@@ -28,7 +28,7 @@ _ATTENTION: dict[Any, Callable[..., Any]] = {
 _READERS = {
     getattr(torch.Tensor, name) for name in ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__")
 }
-_METHODS = ("cuda", "pin_memory", "record_stream", "__format__", "__repr__", "__bool__", "__deepcopy__")
+_METHODS = ("cuda", "pin_memory", "__format__", "__repr__", "__bool__", "__deepcopy__")
 _SPECIAL = {
     torch.device,
     _SET_DATA,
@@ -102,8 +102,6 @@ class _FakeFunctions(TorchFunctionMode):
             return tensor
         if func is torch.Tensor.pin_memory:
             return tensor
-        if func is torch.Tensor.record_stream:
-            return None
         if func is torch.Tensor.__format__ and tensor.dim() == 0 and args[1]:
             return format(tensor.item(), args[1])
         if func in (torch.Tensor.__repr__, torch.Tensor.__format__) and _torch_internals.any_is_stale(

@@ -8,8 +8,6 @@ from .devices import backward_within, cuda_is_usable, device_indices_through
 from .fake import (
     FakeTensors,
     any_is_fake,
-    copy_of_real,
-    fake_copy,
     forget_constants,
     forget_values,
     has_no_value,
@@ -17,6 +15,7 @@ from .fake import (
     tensors_are_fake,
 )
 from .fake_cache import ShapeCache
+from .fake_copies import copy_of_real, fake_copy
 from .groups import PythonProcessGroup, PythonWork, release_work, unpack_reduce_op
 from .identity import Identity
 from .imports import import_locks, when_imported

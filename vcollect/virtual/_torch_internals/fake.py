@@ -7,12 +7,11 @@ on, DTensor and the functional collectives would take the program for a trace, a
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
@@ -26,8 +25,6 @@ from .fake_cache import ShapeCache
 from .modes import DEVICE_QUERY, PlainMode, device_of, has_inner_tensors, in_torchs_fake_mode, tensors_in
 from .names import private
 from .real_tensors import RealTensors, any_is_stale, is_bookkeeping, storage_of, written_by
-
-T = TypeVar("T")
 
 # These modules keep their own books in small tensors: pickled objects, the ranks of a mesh, the sizes
 # of DDP's buckets, a sampler's indices, an optimizer's steps. Those stay real.
@@ -99,7 +96,11 @@ class FakeTensors(PlainMode):
 
     def _keeps_books(self, func: Any, args: Any, kwargs: Any, inputs: Sequence[torch.Tensor]) -> bool:
         """Whether an operator on no fake tensor is part of a module's bookkeeping."""
-        if not caller().startswith(_BOOKKEEPERS) or self.real.any_is_stale(inputs):
+        if self.real.any_is_stale(inputs):
+            return False
+        if func is torch.ops.aten._local_scalar_dense.default and not inputs[0].is_meta:
+            return True  # whoever asks, the value is there
+        if not caller().startswith(_BOOKKEEPERS):
             return False
         if not all(map(self.real.is_own, written_by(func, args, kwargs))):
             return False
@@ -135,7 +136,7 @@ class FakeTensors(PlainMode):
 
 def tensors_are_fake() -> bool:
     """Whether the calling thread works for a rank of a fake run."""
-    return _mode() is not None
+    return running_mode() is not None
 
 
 def any_is_fake(*lists: Sequence[torch.Tensor]) -> bool:
@@ -161,59 +162,15 @@ def forget_constants(tensors: Sequence[torch.Tensor]) -> None:
             tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
 
 
-def fake_copy(value: T) -> T:
-    """A deep copy, with fake tensors of the calling rank in place of all tensors."""
-    mode = _mode()
-    assert mode is not None
-    with private.utils._python_dispatch._disable_current_modes(), fake_tensor.FakeCopyMode(mode.torchs_mode):
-        return copy.deepcopy(value)
-
-
-def copy_of_real(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy for the calling rank, which stays real if it is of the kind that books are kept in."""
-    mode = _mode()
-    if mode is not None and (not is_bookkeeping(tensor) or tensor.requires_grad or has_no_value(tensor)):
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    with private.utils._python_dispatch._disable_current_modes():
-        result = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    if mode is not None:
-        mode.real.adopt([result])
-    return result
-
-
-def loaded_as_fake(load: Callable[[], T]) -> T:
-    """What ``load`` really reads, with fake tensors in place of all but single numbers and integers."""
-    mode = _mode()
-    if mode is None:
-        return load()
-    with private.utils._python_dispatch._disable_current_modes():
-        value = load()
-        with _CopyOfLoaded(mode):
-            return copy.deepcopy(value)
-
-
-class _CopyOfLoaded(fake_tensor.FakeCopyMode):
-    def __init__(self, mode: FakeTensors) -> None:
-        super().__init__(mode.torchs_mode)
-        self._real = mode.real
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__deepcopy__ and is_bookkeeping(args[0]) and not args[0].requires_grad:
-            result = args[0].clone()
-            self._real.adopt([result])
-            return result
-        return super().__torch_function__(func, types, args, kwargs)
-
-
 @contextlib.contextmanager
 def only_shapes() -> Iterator[None]:
     """Run operators in torch's own fake mode, where they take no memory and record no graph."""
-    mode = _mode()
+    mode = running_mode()
     with torch.no_grad(), mode.torchs_mode if mode else contextlib.nullcontext():
         yield
 
 
-def _mode() -> FakeTensors | None:
+def running_mode() -> FakeTensors | None:
     modes = private.utils._python_dispatch._get_current_dispatch_mode_stack()
     return next((mode for mode in modes if isinstance(mode, FakeTensors)), None)
 

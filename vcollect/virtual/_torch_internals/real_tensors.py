@@ -88,6 +88,8 @@ def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[t
 
 @functools.lru_cache(4096)
 def _outputs(func: Any) -> list[tuple[int, str]]:
+    if func is torch.ops.aten.native_batch_norm.default:  # its schema does not admit to it
+        return [(3, "running_mean"), (4, "running_var")]
     arguments = func._schema.arguments if hasattr(func, "_schema") else ()
     return [(i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
 

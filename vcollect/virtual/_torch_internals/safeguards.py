@@ -1,8 +1,7 @@
-"""Keeps a fake run from destroying the caller's models and checkpoints."""
+"""Keeps a fake run from destroying the caller's models."""
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,6 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from vcollect._warnings import VirtualRankWarning, warn_once
-
-from .._faults import needs_data
 from .fake import caller, forget_constants
 from .identity import Identity
 from .names import require
@@ -76,21 +72,3 @@ def swap_tensors(identity: Identity, original: Any, t1: torch.Tensor, t2: torch.
         if isinstance(tensor, FakeTensor):  # the weak references in torch's memo would forbid the swap
             tensor.fake_mode.fake_tensor_converter.tensor_memo.clear()
     original(t1, t2)
-
-
-def save(identity: Identity, original: Any, obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-    if isinstance(f, (str, os.PathLike)):
-        skip_saving()
-    elif isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):  # a real tensor is being pickled
-        original(obj, f, *args, **kwargs)
-    else:  # the program would go on to put the empty result in place of a checkpoint
-        refuse_saving()
-
-
-def skip_saving(*args: Any, **kwargs: Any) -> None:
-    # Even an attempt that failed would already have emptied the checkpoint of a real run.
-    warn_once("fake tensors have no data, so nothing is saved", VirtualRankWarning)
-
-
-def refuse_saving(*args: Any, **kwargs: Any) -> None:
-    raise needs_data("the bytes that torch.save writes", sys._getframe())

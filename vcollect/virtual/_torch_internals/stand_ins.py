@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import sys
@@ -17,12 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _device, _foreach_utils
 
-from vcollect._warnings import VirtualRankWarning, warn_once
-
-from .._faults import unsupported
-from .._slot import patched
-from . import safeguards
-from .fake import loaded_as_fake
+from .._slot import patched, shadowed
+from . import checkpoints, safeguards, shortcuts
+from .fake_copies import loaded_as_fake
 from .identity import Identity, on_ranks
 from .imports import when_imported
 from .memory import running_meter
@@ -121,7 +117,7 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
         (DeviceMesh, "__init__", with_arguments(device_type=on_cpu)),
         (torch.autocast, "__init__", autocast),
         (torch.amp.GradScaler, "__init__", with_arguments(device=on_cpu)),
-        (torch.amp.GradScaler, "_maybe_opt_step", _always_step),
+        (torch.amp.GradScaler, "_maybe_opt_step", shortcuts.always_step),
         (_device.DeviceContext, "__init__", with_arguments(device=on_cpu)),
         (DistributedDataParallel, "__init__", with_arguments(device_ids=dropped, output_device=dropped)),
         (dist, "init_process_group", with_arguments(device_id=dropped)),
@@ -129,13 +125,16 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
         (torch.nn.Module, "register_parameter", safeguards.registering("_parameters", "param")),
         (torch.nn.Module, "register_buffer", safeguards.registering("_buffers", "tensor")),
         (torch.utils, "swap_tensors", safeguards.swap_tensors),
-        *((owner, "save", safeguards.save) for owner in (torch, torch.serialization)),
+        *((owner, "save", checkpoints.save) for owner in (torch, torch.serialization)),
         # Only a ``save`` that was imported by name before the run gets this far.
-        (torch.serialization, "_open_zipfile_writer", safeguards.refuse_saving),
+        (torch.serialization, "_open_zipfile_writer", checkpoints.refuse_saving),
         *((owner, "load", load) for owner in (torch, torch.serialization)),
-        (torch.utils.data.DataLoader, "__iter__", _without_workers),
-        (torch.nn.init, "_no_grad_trunc_normal_", _trunc_normal),
-        (torch.nn.SyncBatchNorm, "forward", _sync_batch_norm),
+        (torch.utils.data.DataLoader, "__iter__", shortcuts.without_workers),
+        (torch.nn.init, "_no_grad_trunc_normal_", shortcuts.trunc_normal),
+        (torch.nn.SyncBatchNorm, "forward", shortcuts.sync_batch_norm),
+        (DistributedDataParallel, "_passing_sync_batchnorm_handle", _nothing),
+        (torch.Tensor, "_reduce_ex_internal", checkpoints.pickle_real),
+        (torch.Tensor, "record_stream", _nothing),
         *((torch.cuda.nvtx, name, _nothing) for name in ("range_push", "range_pop", "mark")),
         *(
             (module, _CAPTURABLE, _and_the_cpu)
@@ -146,8 +145,18 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
     ]
     # These modules are too slow to import on spec.
     later: list[tuple[str, str, _Replacement]] = [
-        (f"{_CHECKPOINTS}.state_dict_saver", "_save_state_dict", safeguards.skip_saving),
-        (f"{_CHECKPOINTS}.state_dict_loader", "_load_state_dict", _skip_loading),
+        (f"{_CHECKPOINTS}.state_dict_saver", "_save_state_dict", checkpoints.skip_saving),
+        (f"{_CHECKPOINTS}.state_dict_loader", "_load_state_dict", checkpoints.skip_loading),
+        (f"{_CHECKPOINTS}.staging", "DefaultStager.stage", checkpoints.skip_staging),
+        (f"{_CHECKPOINTS}.staging", "BlockingAsyncStager.stage", checkpoints.skip_staging),
+        *(
+            (
+                f"{_CHECKPOINTS}._async_{kind.lower()}_executor",
+                f"_{kind}BasedAsyncCheckpointExecutor.execute_save",
+                checkpoints.skip_upload,
+            )
+            for kind in ("Thread", "Process")
+        ),
         (_FSDP, "_validate_module", safeguards.validate_for_sharding),
     ]
     with contextlib.ExitStack() as undo:
@@ -159,7 +168,12 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
                     return original(*args, **kwargs)
                 return replacement(identity, original, *args, **kwargs)
 
-            undo.enter_context(patched(owner, **{name: on_ranks(call, require(owner, name))}))
+            path, _, name = name.rpartition(".")
+            owner = require(owner, path) if path else owner
+            present = require(owner, name)
+            stand_in = on_ranks(call, present)
+            vars(stand_in)["__prepare_scriptable__"] = lambda: present  # TorchScript compiles the original
+            undo.enter_context(shadowed(owner, name, stand_in))
 
         for each in patches:
             patch(*each)
@@ -178,39 +192,8 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def _skip_loading(*args: Any, **kwargs: Any) -> None:
-    warn_once("fake tensors have no data, so nothing is loaded, not even other values", VirtualRankWarning)
-
-
 def _and_the_cpu(identity: Identity, original: Any, *args: Any, **kwargs: Any) -> list[str]:
     return [*original(*args, **kwargs), "cpu"]
-
-
-def _always_step(
-    identity: Identity, original: Any, scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any
-) -> Any:
-    # The count of infinite gradients would be NaN, which skips the step and so the optimizer's memory.
-    return optimizer.step(*args, **kwargs)
-
-
-def _without_workers(identity: Identity, original: Any, loader: Any) -> Any:
-    # A fake tensor cannot travel between processes.
-    if loader.num_workers:
-        loader = copy.copy(loader)
-        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, prefetch_factor=None)
-    return original(loader)
-
-
-def _trunc_normal(identity: Identity, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    # Torch draws again until all values are within the bounds.
-    with torch.no_grad():
-        return tensor.normal_()
-
-
-def _sync_batch_norm(identity: Identity, original: Any, module: Any, input: torch.Tensor) -> Any:
-    if module.training and dist.is_initialized():
-        raise unsupported("SyncBatchNorm on fake tensors. Plan with BatchNorm, which keeps the same tensors")
-    return original(module, input)
 
 
 def _answering(original: Any, answer: Callable[[], Any]) -> Any:
