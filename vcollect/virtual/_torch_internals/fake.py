@@ -69,7 +69,7 @@ class FakeTensors(PlainMode):
         kwargs = kwargs or {}
         if has_inner_tensors(types):
             return NotImplemented  # the subclass comes back with the operators on its inner tensors
-        if in_torchs_fake_mode():
+        if in_torchs_fake_mode() or func.namespace == "profiler":
             return func(*args, **kwargs)
         if func.namespace in _FUNCTIONAL_COLLECTIVES and _has_native_kernel(func):
             with self:

@@ -14,6 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from .modes import tensors_in
+from .names import private
 
 _MAX_ENTRIES = 100_000
 _PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -50,7 +51,7 @@ class ShapeCache:
         self, mode: Any, compute: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """``compute(func, args, kwargs)``, or an equal result in torch's fake ``mode``."""
-        if func.namespace != "aten" or torch.is_inference_mode_enabled():
+        if func.namespace not in ("aten", "fsdp") or torch.is_inference_mode_enabled():
             return compute(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             try:
@@ -126,7 +127,26 @@ def _build(description: Any, inputs: Sequence[torch.Tensor], mode: Any) -> Any:
         tensor = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
         if base is not None:
             tensor.set_(inputs[base].untyped_storage(), offset, shape, stride)
-        return FakeTensor(mode, tensor, device)
+        return _as_fake(tensor, device, mode)
     if kind is _Input:
         return inputs[description.position]
     return description and kind(_build(each, inputs, mode) for each in description)
+
+
+# By device, the attributes that torch gives a new fake tensor, besides its mode.
+_attributes: dict[torch.device, dict[str, Any]] = {}
+
+
+def _as_fake(meta: torch.Tensor, device: torch.device, mode: Any) -> FakeTensor:
+    """``FakeTensor(mode, meta, device)``, without working out the same attributes every time."""
+    if (attributes := _attributes.get(device)) is None:
+        tensor = FakeTensor(mode, meta, device)
+        attributes = {name: value for name, value in vars(tensor).items() if name != "fake_mode"}
+        if all(type(value) in _PLAIN for value in attributes.values()):
+            _attributes[device] = attributes
+        return tensor
+    tensor = private.Tensor._make_subclass(
+        FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device
+    )
+    vars(tensor).update(attributes, fake_mode=mode)
+    return tensor

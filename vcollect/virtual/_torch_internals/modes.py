@@ -14,6 +14,7 @@ from .names import private
 # A fake tensor is asked for its device through this operator, more often than all others are called.
 DEVICE_QUERY = torch.ops.prim.device.default
 
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _META = torch.device("meta")
 
 
@@ -34,10 +35,10 @@ def device_of(tensor: FakeTensor) -> torch.device:
 
 def has_inner_tensors(types: Iterable[type]) -> bool:
     """Whether one of the types is a subclass that handles operators itself, as DTensor does."""
-    plain = torch.Tensor.__torch_dispatch__
-    return any(
-        kind is not FakeTensor and getattr(kind, "__torch_dispatch__", plain) is not plain for kind in types
-    )
+    for kind in types:
+        if kind is not FakeTensor and getattr(kind, "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH:
+            return True
+    return False
 
 
 def in_torchs_fake_mode() -> bool:

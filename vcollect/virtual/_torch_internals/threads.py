@@ -65,10 +65,15 @@ def set_guard_from_lasting_thread(identity: Identity, original: Any) -> None:
     Without a GPU, a CUDA build of torch 2.11 then keeps a pointer into the calling thread's own memory, and
     crashes once that thread has ended.
     """
-    if torch.__version__ >= "2.13" or not torch.backends.cuda.is_built() or torch.cuda.is_available():
-        original()
-    else:
+    if _guard_lives_in_a_thread():
         _call_on_lasting_thread(original)
+    else:
+        original()
+
+
+@functools.cache
+def _guard_lives_in_a_thread() -> bool:
+    return torch.__version__ < "2.13" and torch.backends.cuda.is_built() and not torch.cuda.is_available()
 
 
 @functools.cache
