@@ -35,6 +35,11 @@ if rank == 1:
 else:
     dist.barrier()
     dist.barrier()
+import pickle, threading
+class Config: pass
+def save(): print(type(pickle.loads(pickle.dumps(Config()))) is Config)
+atexit.register(save)
+threading.Thread(target=lambda: (threading.main_thread().join(), save())).start() if rank else None
 """
 
 
@@ -70,6 +75,7 @@ def test_a_rank_that_sleeps_for_a_minute_is_no_fault(script):
     env = {"PYTHONPATH": f"{ROOT}{os.pathsep}{script(SLOW).parent}"}
     done = run_real("-n", 2, "--prefix", "-m", "train", "--lr", "${local_rank}", env=env)
     assert done.returncode == 0, done.stderr
+    assert "deadlock" not in done.stderr
     assert sorted(done.stdout.splitlines()) == [f"[rank{r}]: __main__ ['--lr', '{r}'] 2.0" for r in range(2)]
 
 
@@ -79,6 +85,7 @@ def test_a_rank_has_left_only_after_its_exit_handlers(script):
     assert (waiter.returncode, leaver.returncode) == (1, 0), leaver.stderr
     assert f"rank 0: waits in barrier() on group 0 (ranks 0, 1) at {path}:8" in waiter.stderr
     assert "rank 1: returned" in waiter.stderr
+    assert leaver.stdout == "True\nTrue\n", leaver.stderr  # the script is still `__main__`
 
 
 def test_a_program_with_no_other_ranks_runs_and_is_told_so(tmp_path):

@@ -4,7 +4,6 @@ import argparse
 import atexit
 import multiprocessing
 import os
-import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from vcollect._cli.errors import UsageError
 from vcollect._cli.program import program_of, without_launchers
 from vcollect._launch import TooFewGpus, share_gpus
 from vcollect._watch import FAULTS, Watcher
+from vcollect.virtual._main_module import run_as_main
 
 NOTHING_WATCHED = (
     "vcollect watch: nothing was watched, since this process was in no process group with other ranks. Start "
@@ -73,10 +73,7 @@ def _run_program(argv: list[str], is_module: bool) -> None:
     ]:  # `python -m vcollect` has put it there, and `python SCRIPT` would not
         del sys.path[0]
     sys.path.insert(0, folder)
-    if is_module:
-        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(str(Path(argv[0]).absolute()), run_name="__main__")
+    run_as_main(argv[0] if is_module else str(Path(argv[0]).absolute()), is_module=is_module)
 
 
 def _stop(watcher: Watcher, error: BaseException | None) -> None:
