@@ -78,6 +78,32 @@ KEEPERS = {
                 _first = environment.position()
             return _first
     """,
+    "default argument": """
+        def rank(_memo={}): return _memo.setdefault("first", RANK)
+    """,
+    "default argument of a static method": """
+        class State:
+            @staticmethod
+            def rank(*, _memo=[None]):
+                if _memo[0] is None:
+                    _memo[0] = RANK
+                return _memo[0]
+        def rank(): return State.rank()
+    """,
+    "default argument of a constructor": """
+        class State:
+            def __init__(self, _memo=dict()): self.first = _memo.setdefault("first", RANK)
+        def rank(): return State().first
+    """,
+    "cached property": """
+        class State:
+            @functools.cached_property
+            def first(self): return RANK
+            @functools.cached_property
+            def second(self): return self.first
+        state = State()
+        def rank(): return state.second
+    """,
     "attribute of a function, set at import": """
         def rank(): return rank.value
         rank.value = getattr(rank, "value", RANK)
@@ -285,6 +311,15 @@ def test_an_object_that_was_made_for_another_world_is_refused(site):
     toy = site.load("toy", "class Engine:\n    def __init__(self): self.rank, self.world_size = 0, 1")
     with refused("Engine that was made before the run, for a world of 1"):
         run(lambda engine: engine.rank, 2, args=(toy.Engine(),))
+
+
+def test_an_overwritten_entry_of_a_long_table_is_refused_unless_an_import_does_it(site):
+    source = "names = {f'name{n}': 'model' for n in range(1000)}\ndef load(): from . import late"
+    toy = site.load("toy", source, late="from . import names; names['name1'] = 'late'")
+    assert run(lambda: toy.load() or toy.names["name1"], 2) == ["late", "late"]
+    with refused("changed the entry 'name7' of a long table"):
+        run(lambda: toy.names.update(name7=str(dist.get_rank())), 2)
+    assert (toy.names["name1"], toy.names["name7"]) == ("late", "model")
 
 
 def test_a_cached_function_in_a_closure_is_refused(site):

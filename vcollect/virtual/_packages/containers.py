@@ -177,8 +177,10 @@ class Containers:
     def __init__(self) -> None:
         self._changed: list[Container] = []
         self._batches: list[_Batch] = []
+        self._catalogues: list[Container] = []
 
     def extend(self, containers: list[Container]) -> None:
+        self._catalogues += (each for each in containers if each.is_catalogue)
         starts = range(0, len(containers), _BATCH_SIZE)
         self._batches += (_Batch(containers[start : start + _BATCH_SIZE]) for start in starts)
 
@@ -187,6 +189,13 @@ class Containers:
             if batch.has_changed():
                 unchanged: list[Container] = []
                 for container in batch.containers:
-                    (self._changed if container.changes() else unchanged).append(container)
+                    # There is no telling which rank has overwritten an entry of a catalogue.
+                    is_left = container.is_catalogue and len(container.storage) == len(container.baseline)
+                    (unchanged if is_left or not container.changes() else self._changed).append(container)
                 self._batches[index] = _Batch(unchanged)
         return {container: changes for container in self._changed if (changes := container.changes())}
+
+    def overwritten(self) -> dict[Container, Changes]:
+        """The changes to catalogues that `changes` leaves out. This is too slow for every hand-over."""
+        unswapped = (each for each in self._catalogues if each not in self._changed)
+        return {each: each.changes() for each in unswapped if each.read() != each.baseline}

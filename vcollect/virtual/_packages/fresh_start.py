@@ -7,6 +7,7 @@ import believes that it is process 0 of 1. The module's code tells which variabl
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
 import dis
 import functools
@@ -26,6 +27,7 @@ Step = Callable[[], object]
 # The names under which packages keep the rank and the number of ranks.
 _RANK = re.compile(r"_*((global|local)_)?(rank|process_index)", re.IGNORECASE)
 _WORLD_SIZE = re.compile(r"_*(world_size|num_processes)", re.IGNORECASE)
+_MEMOS = (dict, list, set)
 
 
 class FreshStart(NamedTuple):
@@ -37,7 +39,7 @@ class FreshStart(NamedTuple):
 
 def fresh_start(module: ModuleType) -> FreshStart:
     namespace, source = vars(module), _source_of(module)
-    steps, obstacle = list(_resets(module, source)), None
+    steps, obstacle = [*_resets(module, source), *_emptied_memos(module, source)], None
     for statement in source.asks_at_import:
         # An assignment to a global would not do, since `from module import RANK` can have passed it on.
         if isinstance(statement, ast.Assign) and all(type(to) is ast.Attribute for to in statement.targets):
@@ -98,6 +100,24 @@ def _refill(fields: dict[Any, Any], declared: CodeType, namespace: dict[str, Any
     fields.update(fresh)
 
 
+def _emptied_memos(module: ModuleType, source: _Source) -> Iterator[Step]:
+    for memo, declared in source.memos:
+        code = compile(ast.Expression(declared), source.file, "eval")
+        # One that needs the names of a class body is left as it is.
+        if all(name in vars(module) or name in vars(builtins) for name in _variables_of(declared)):
+            yield functools.partial(_refill_memo, memo, code, vars(module))
+
+
+def _variables_of(expression: ast.expr) -> set[str]:
+    return {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+
+
+def _refill_memo(memo: Any, declared: CodeType, namespace: dict[str, Any]) -> None:
+    if (fresh := eval(declared, namespace)) is not memo:
+        memo.clear()
+        (memo.extend if isinstance(memo, list) else memo.update)(fresh)
+
+
 def _assign_again(statement: ast.Assign, file: str, namespace: dict[str, Any]) -> None:
     """As for Lightning's ``rank_zero_only.rank = getattr(rank_zero_only, "rank", _get_rank() or 0)``."""
     with contextlib.suppress(AttributeError):
@@ -112,6 +132,8 @@ class _Source(NamedTuple):
     # The globals that are assigned to by functions which ask for the rank.
     set_from_rank: set[str]
     asks_at_import: list[ast.stmt]
+    # The mutable default arguments of functions which ask for the rank, and the expression of each.
+    memos: list[tuple[Any, ast.expr]]
 
 
 _sources: WeakKeyDictionary[ModuleType, _Source] = WeakKeyDictionary()
@@ -133,8 +155,9 @@ def _read_source(namespace: dict[str, Any]) -> _Source:
     if not re.search(r"RANK|WORLD_SIZE|rank\(|world_size\(", text) and not (
         text and _has_a_reader(namespace)
     ):
-        return _Source(file, {}, set(), [])
-    at_import = list(_run_at_import(ast.parse(text, file).body))
+        return _Source(file, {}, set(), [], [])
+    tree = ast.parse(text, file)
+    at_import = list(_run_at_import(tree.body))
     readers = list(filter(asks_for_rank, _functions_defined_in(namespace)))
     variables = {
         (*scope, target.id): node.value
@@ -144,9 +167,25 @@ def _read_source(namespace: dict[str, Any]) -> _Source:
         if isinstance(target, ast.Name)
     }
     set_from_rank = {name for function in readers for name in _globals_set_by(function)}
-    return _Source(
-        file, variables, set_from_rank, [node for _, node in at_import if running_asks([node], namespace)]
-    )
+    asks_at_import = [node for _, node in at_import if running_asks([node], namespace)]
+    memos = [memo for function in readers for memo in _memos_of(function, tree)]
+    return _Source(file, variables, set_from_rank, asks_at_import, memos)
+
+
+def _memos_of(function: FunctionType, tree: ast.Module) -> Iterator[tuple[Any, ast.expr]]:
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if not any(issubclass(type(value), _MEMOS) for value in defaults):
+        return
+    code = function.__code__
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            first_line = min(each.lineno for each in (node, *node.decorator_list))
+            declared = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+            if first_line == code.co_firstlineno and len(declared) == len(defaults):
+                for value, expression in zip(defaults, declared, strict=True):
+                    is_its_own = not isinstance(expression, (ast.Name, ast.Attribute, ast.Subscript))
+                    if is_its_own and issubclass(type(value), _MEMOS):
+                        yield value, expression
 
 
 def _has_a_reader(namespace: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -30,6 +31,23 @@ def asks_for_rank(callee: object) -> bool:
     This is quick, and errs on the side of yes: it takes every function that is named for one that is called.
     """
     return any(map(_search_from, _functions_called_by(callee)))
+
+
+def member_asks_for_rank(cls: type, name: str) -> bool:
+    """As `asks_for_rank` for a method or a property. This follows the other members that it names."""
+    members = {key: member for base in reversed(cls.__mro__) for key, member in vars(base).items()}
+    pending = [members.pop(name)]
+    while pending:
+        member = pending.pop()
+        if issubclass(type(member), functools.cached_property):
+            member = member.func
+        elif type(member) is property:
+            member = member.fget
+        for function in _functions_called_by(member):
+            if _search_from(function):
+                return True
+            pending += [members.pop(key) for key in names_in(function.__code__) if key in members]
+    return False
 
 
 def running_asks(

@@ -140,14 +140,14 @@ class Swapping(importlib.abc.MetaPathFinder):
     @contextlib.contextmanager
     def _for_all_ranks(self, name: str) -> Iterator[None]:
         """A module is imported only once, so what that changes, such as a registry, is for all ranks."""
-        before = self._containers.changes()
+        before = self._containers.changes() | self._containers.overwritten()
         self._import_depth += 1
         try:
             yield
         finally:
             self._import_depth -= 1
         try:
-            for container, changes in self._containers.changes().items():
+            for container, changes in (self._containers.changes() | self._containers.overwritten()).items():
                 earlier = before.get(container, {})
                 new = {key: item for key, item in changes.items() if earlier.get(key, self) is not item}
                 if holds_rank(new) and not self._reach.is_isolated(name):
@@ -169,5 +169,4 @@ class Swapping(importlib.abc.MetaPathFinder):
                 steps, obstacle = fresh_start(module)
                 if obstacle and self._needs(top_level(name)):
                     raise CannotSwap(name, obstacle)
-                self._steps += steps
-                self._variables.add(module)
+                self._steps += [*steps, *self._variables.add(module)]
