@@ -89,15 +89,15 @@ def test_each_rank_has_its_own_copy_of_the_scripts_modules(monkeypatch):
     assert printed(finished) == [f"{f'[{rank}] ' * 4}[0, 1] [0, 1] True {rank}" for rank in range(2)]
 
 
-def test_ranks_share_a_process_with_its_libraries_other_loggers_and_path():
+def test_ranks_share_a_process_with_its_libraries_and_their_loggers():
+    library = logging.getLogger("library")
     finished = job("""
         import logging, vcollect
-        sys.path.append(f"of rank {rank}")
         dist.barrier()
-        print(os.getpid(), id(torch), id(vcollect), id(logging.getLogger("library")), sys.path[-2:])
+        print(os.getpid(), id(torch), id(vcollect), id(logging.getLogger("library")))
     """)
-    shared = [sys.modules["torch"], sys.modules["vcollect"], logging.getLogger("library")]
-    line = " ".join(map(str, [os.getpid(), *map(id, shared), ["of rank 0", "of rank 1"]]))
+    shared = [sys.modules["torch"], sys.modules["vcollect"], library]
+    line = " ".join(map(str, [os.getpid(), *map(id, shared)]))
     assert printed(finished) == [line] * 2
 
 
@@ -181,6 +181,75 @@ def test_each_rank_has_its_own_logging_folder_and_exit_handlers():
     """)
     assert printed(finished) == ["info 0", "warning 0", "exit 0 ['file']", "warning 1", "exit 1 ['file']"]
     assert finished.stderr.splitlines() == ["info 0", "warning 0", "warning 1"]
+
+
+def test_each_rank_has_its_own_named_loggers():
+    finished = job("""
+        import logging
+        log, child = logging.getLogger("train"), logging.getLogger("train.step")
+        log.setLevel(logging.ERROR if rank else logging.INFO)
+        log.addHandler(logging.FileHandler(f"{rank}.log", "w"))
+        for step in range(2):
+            dist.barrier()
+            child.info(f"info {rank}")
+            child.error(f"error {rank}")
+            if rank:
+                logging.disable()
+        logging.shutdown()
+    """)
+    assert printed(finished) == []
+    assert [Path(f"{rank}.log").read_text() for rank in range(2)] == ["info 0\nerror 0\n" * 2, "error 1\n"]
+    assert logging.root.manager.disable == logging.NOTSET
+
+
+def test_a_ranks_logging_configuration_leaves_the_other_ranks_files_open():
+    finished = job("""
+        import logging.config
+        file = {"class": "logging.FileHandler", "filename": f"{rank}.log", "mode": "w"}
+        logging.config.dictConfig({
+            "version": 1, "disable_existing_loggers": False,
+            "handlers": {"file": file}, "loggers": {"train": {"handlers": ["file"]}},
+        })
+        dist.barrier()
+        logging.getLogger("train").error(rank)
+        logging.shutdown()
+    """)
+    assert printed(finished) == []
+    assert [Path(f"{rank}.log").read_text() for rank in range(2)] == ["0\n", "1\n"]
+
+
+@pytest.mark.parametrize("before", ["pass", "logging.getLogger('once')"])
+def test_each_rank_has_its_own_path_and_what_a_shared_import_sets_up(before):
+    write(
+        "once.py",
+        """
+        import logging, sys
+        sys.path.append("vendored")
+        log = logging.getLogger("once")
+        log.setLevel(logging.INFO)
+        log.addHandler(logging.StreamHandler(sys.stdout))
+        """,
+    )
+    body = f"""
+        import logging; {before}
+        sys.path.insert(0, f"of {{rank}}")
+        import once
+        dist.barrier()
+        once.log.info([entry for entry in sys.path if entry.startswith(("of ", "vendored"))])
+    """
+    finished = job(body, "--share", "once")
+    del sys.modules["once"], logging.root.manager.loggerDict["once"]
+    assert printed(finished) == [f"['of {rank}', 'vendored']" for rank in range(2)]
+
+
+def test_an_exit_handler_can_pickle_a_class_of_the_script():
+    finished = job("""
+        import atexit, pickle
+        class Config: pass
+        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Config()))) is Config))
+        dist.barrier()
+    """)
+    assert printed(finished) == ["True"] * 2
 
 
 @pytest.mark.parametrize("ending", ["pass", "raise ValueError"])

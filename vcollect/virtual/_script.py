@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
-import runpy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,13 +13,14 @@ from typing import NamedTuple
 import torch
 
 from . import _torch_internals
+from ._main_module import run_as_main
 from ._one_gpu import OneGpu
 from ._output import Route, routed_output
-from ._packages import Copies, ExitHandlers, PackageRule, Script
+from ._packages import Copies, ExitHandlers, Loggers, PackageRule, Script, SearchPath
 from ._run import exclusive, run_world
 from ._scenario import Scenario
 from ._signals import Signals
-from ._slot import Slot, attributes, patched
+from ._slot import attributes, patched
 from ._threads import like_an_interpreter
 
 
@@ -55,6 +54,7 @@ def run_script(
     folder = Path.cwd() if is_module else Path(program).resolve().parent
     modules = Copies(rule, Script(folder, package=program.partition(".")[0] if is_module else None))
     exit_handlers = ExitHandlers(modules.is_copied)
+    loggers, search_path = Loggers(modules.is_copied), SearchPath(modules.is_copied)
     signals = Signals(len(workers), forwarded_signals, shutdown_timeout)
     gpu = None if scenario.fake else _one_gpu()
 
@@ -64,16 +64,15 @@ def run_script(
         with gpu or contextlib.nullcontext(), _exit_status(rank), contextlib.ExitStack() as at_exit:
             at_exit.callback(exit_handlers.run)
             with like_an_interpreter(), _successful_exit():
-                if is_module:
-                    runpy.run_module(program, run_name="__main__", alter_sys=True)
-                else:
-                    runpy.run_path(program, run_name="__main__")
+                run_as_main(program, is_module=is_module)
 
     try:
         with (
             exclusive(),
             patched(sys, path=[str(folder), *sys.path]),
             modules.watching(),
+            loggers.watching(),
+            search_path.watching(),
             exit_handlers.held_back(),
             signals.forwarding(),
             gpu.elsewhere() if gpu else contextlib.nullcontext(),
@@ -81,7 +80,8 @@ def run_script(
             routed_output("stderr", [worker.stderr for worker in workers]),
         ):
             programs = [functools.partial(main, rank) for rank in range(len(workers))]
-            run_world(programs, timeout, scenario, [modules.slot(), *_interpreter_slots()])
+            slots = [modules.slot(), attributes(sys, "argv"), loggers.slot(), search_path.slot()]
+            run_world(programs, timeout, scenario, slots)
     except (KeyboardInterrupt, SystemExit) as stop:
         if signals.received is None:
             raise
@@ -113,12 +113,3 @@ def _exit_status(rank: int) -> Iterator[None]:
         if stop.code is not None and stop.code != 0:
             how = f"with code {stop.code:d}" if isinstance(stop.code, int) else f"with: {stop.code}"
             raise SystemExit(f"rank {rank} exited {how}") from None
-
-
-def _interpreter_slots() -> Iterator[Slot]:
-    yield attributes(sys, "argv")
-    # Scripts set up logging by rank, often to silence all but the first.
-    yield Slot(lambda: logging.root.level, logging.root.setLevel, comparable=True)
-    yield attributes(logging.root, "handlers")._replace(
-        initial=lambda callers, rank: {"handlers": list(callers["handlers"])}
-    )

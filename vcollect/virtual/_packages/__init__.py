@@ -12,12 +12,14 @@ from __future__ import annotations
 
 from .copies import Copies, Script
 from .exit_handlers import ExitHandlers
+from .loggers import Loggers
 from .reach import Reach
 from .refusal import CannotSwap
 from .rule import PackageRule
+from .search_path import SearchPath
 from .swapping import Swapping
 
-__all__ = ["Copies", "ExitHandlers", "PackageRule", "Script", "isolation_for"]
+__all__ = ["Copies", "ExitHandlers", "Loggers", "PackageRule", "Script", "SearchPath", "isolation_for"]
 
 
 def isolation_for(fn: object, arguments: object, world_size: int, rule: PackageRule) -> Copies | Swapping:
