@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import ctypes
+import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,28 @@ def a_thread_ends_the_wait_later():
         dist.recv(torch.ones(1), 0)
         dist.send(torch.ones(1), 0)
     dist.barrier()
+
+
+def a_slow_rank_and_a_suspected_deadlock():
+    """Rank 0 is slow while a thread of it listens. Ranks 2 and 3 wait for each other until a thread sends."""
+    rank, x = dist.get_rank(), torch.ones(1)
+
+    def send_later():
+        time.sleep(3 * A_WHILE)
+        dist.send(torch.ones(1), rank + 1)
+
+    with mock.patch.object(logging.getLogger("vcollect"), "warning") as warning:
+        if rank % 2:
+            dist.recv(x, rank - 1)
+            dist.send(x, rank - 1)
+        else:
+            jobs = [send_later, lambda: dist.recv(x, rank + 1)]
+            in_main, in_thread = jobs if rank == 0 else reversed(jobs)
+            (thread := threading.Thread(target=in_thread)).start()
+            in_main()
+            thread.join()
+        dist.barrier()
+    return [call.args[0] for call in warning.call_args_list]
 
 
 def a_group_for_each_thread():
@@ -203,6 +226,7 @@ PROGRAMS = [
     async_calls_in_another_order_on_each_rank,
     receives_posted_early_and_from_anyone,
     a_thread_ends_the_wait_later,
+    a_slow_rank_and_a_suspected_deadlock,
     a_group_for_each_thread,
     half_leave_while_the_rest_work_on,
     a_rank_holds_the_gil,

@@ -37,6 +37,10 @@ def test_correct_programs_raise_no_alarm_and_do_not_fill_the_store(tmp_path):
     for name, ranks in outcomes.items():
         for outcome in ranks:
             assert "returned" in outcome, f"{name}: {outcome['traceback']}"
+    logs = [outcome["returned"] for outcome in outcomes["a_slow_rank_and_a_suspected_deadlock"]]
+    assert list(map(len, logs)) == [0, 0, 1, 0]
+    for words in ["suspected deadlock", "rank 2: waits in recv(", "rank 3: waits in recv("]:
+        assert words in logs[2][0]
     for outcome in outcomes["a_long_job"]:
         early, late = outcome["returned"]
         # Between the two there were 360 calls. A rank may have written its first status, or be in a call.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from . import _threads
 from ._abort import Aborter
 from ._board import Board, Fault
 from ._ledger import Call, Ledger
-from ._stalls import StallDetector
+from ._stalls import Stall, StallDetector, suspected_stall
 from ._status import Blocks, Status
 
 # Seconds between two statuses.
@@ -26,10 +27,16 @@ _BEAT = 0.25
 _SUSPICIOUS = 1.0
 # Seconds without a new status after which a rank may be dead. It may also be in code that holds the GIL.
 _SILENCE = 3.0
+# Seconds for which a suspected deadlock has to be seen before it is logged.
+_PATIENCE = 4.0
 
 _LET_THROUGH = (
     "the ranks wait for each other. A wait for NCCL blocks only its stream, so this rank's call is let "
     "through. If the job hangs now, this is why"
+)
+_SUSPECTED = (
+    "suspected deadlock. No rank can continue, unless a thread that has made no call so far makes one. If "
+    "the job hangs, this is why"
 )
 
 
@@ -57,6 +64,8 @@ class Monitor:
         self._beat = 0
         self._heard: dict[int, tuple[int, float]] = {}
         self._deadlocks, self._stalls_while_held = StallDetector(), StallDetector(while_held=True)
+        self._suspected: Stall = frozenset()
+        self._warn_at = math.inf
         # A look reads every status, and all ranks may be looking, so a large job looks less often.
         self._beats_per_look = 1 + world_size // 64
         self._stop = threading.Event()
@@ -126,7 +135,13 @@ class Monitor:
         waiting = {thread: wait for thread, wait in self._waiting.copy().items() if not wait[0].matched}
         # While one thread is free, or one of several waits can end, the rank may still make any call.
         blocked = len(waiting) == 1 and _threads.all_wait(waiting, self.callers)
-        waits = [call.as_wait(blocks if blocked else "nothing") for call, blocks in waiting.values()]
+        may_be_blocked = len(waiting) == 1 and _threads.all_wait(waiting, self.callers, only_callers=True)
+        waits = [
+            call.as_wait(blocks if blocked else "nothing")._replace(
+                may_block=blocks if may_be_blocked else "nothing"
+            )
+            for call, blocks in waiting.values()
+        ]
         if final_state == "returned" and in_flight:
             state = never_waited(in_flight[0], len(in_flight))
         else:
@@ -153,3 +168,12 @@ class Monitor:
                 if blocks != "host" and (self._rank, call.key) in stall:
                     logging.getLogger("vcollect").warning(report(_LET_THROUGH, self.last_states))
                     self.not_held.add(call.site)
+            self._warn_if_it_lasts(frozenset() if self.silent else suspected_stall(statuses), now)
+
+    def _warn_if_it_lasts(self, stall: Stall, now: float) -> None:
+        """The first of the ranks that wait logs it for all of them."""
+        if stall != self._suspected:
+            self._suspected, self._warn_at = stall, now + _PATIENCE
+        elif stall and now > self._warn_at and min(stall)[0] == self._rank:
+            self._warn_at = math.inf
+            logging.getLogger("vcollect").warning(report(_SUSPECTED, self.last_states))

@@ -29,6 +29,12 @@ def find_stall(statuses: Sequence[Status], *, while_held: bool = False) -> Stall
         stuck = remaining
 
 
+def suspected_stall(statuses: Sequence[Status]) -> Stall:
+    """The waits that only a thread which has made no call so far could end."""
+    assumed = [s._replace(waits=[wait._replace(blocks=wait.may_block) for wait in s.waits]) for s in statuses]
+    return find_stall(assumed, while_held=True)
+
+
 def _is_stuck(wait: Wait, unable: set[int], left: set[int], arrived: set[tuple[int, str]]) -> bool:
     if wait.any_peer:
         # A thread may listen for messages that never come, while the rank's other threads finish the job.

@@ -34,6 +34,8 @@ class Wait(NamedTuple):
     any_peer: bool
     on_gpu: bool
     blocks: Blocks
+    # What it blocks if the rank's threads that have made no call so far never make one.
+    may_block: Blocks = "nothing"
 
 
 class Status(NamedTuple):

@@ -17,18 +17,18 @@ def site_of(thread: int) -> str:
     return call_site(next((frame for frame in frames if not _in_standard_library(frame)), None))
 
 
-def all_wait(waiting: Collection[int], callers: Collection[int]) -> bool:
+def all_wait(waiting: Collection[int], callers: Collection[int], *, only_callers: bool = False) -> bool:
     """Whether no thread is left that could make a call, if those in ``waiting`` cannot.
 
     Daemon threads serve progress bars, loggers and loaders, so they count only if they are among the
-    ``callers``, which have made a call before.
+    ``callers``, which have made a call before. With ``only_callers``, that goes for all threads.
     """
     frames = sys._current_frames()
     threads = {t.ident: t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
     # On a GPU, backward runs on a thread of autograd's own, while the thread that asked for it sleeps.
     autograd_waits = any(ident not in threads for ident in waiting)
     for ident, thread in threads.items():
-        if ident is None or ident in waiting or (thread.daemon and ident not in callers):
+        if ident is None or ident in waiting or ((thread.daemon or only_callers) and ident not in callers):
             continue
         stack = _stack(frames.get(ident))
         if isinstance(thread, threading.Timer) or not (
