@@ -179,7 +179,7 @@ def _memos_of(function: FunctionType, tree: ast.Module) -> Iterator[tuple[Any, a
     code = function.__code__
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first_line = min(each.lineno for each in (node, *node.decorator_list))
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             declared = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
             if first_line == code.co_firstlineno and len(declared) == len(defaults):
                 for value, expression in zip(defaults, declared, strict=True):
