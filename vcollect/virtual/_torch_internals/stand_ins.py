@@ -116,7 +116,7 @@ def gpu_stand_ins(on_cpu: Callable[[Any], Any], gpu_was_named: Callable[[], bool
     patches: list[tuple[Any, str, _Replacement]] = [
         (DeviceMesh, "__init__", with_arguments(device_type=on_cpu)),
         (torch.autocast, "__init__", autocast),
-        (torch.amp.GradScaler, "__init__", with_arguments(device=on_cpu)),
+        (torch.amp.GradScaler, "__init__", with_arguments(device=lambda device: on_cpu(device or "cuda"))),
         (torch.amp.GradScaler, "_maybe_opt_step", shortcuts.always_step),
         (_device.DeviceContext, "__init__", with_arguments(device=on_cpu)),
         (DistributedDataParallel, "__init__", with_arguments(device_ids=dropped, output_device=dropped)),
