@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 import textwrap
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,8 @@ import pytest
 import torch.distributed as dist
 
 from vcollect.virtual import run
+from vcollect.virtual._packages import PackageRule, Reach
+from vcollect.virtual._packages.fresh_start import holds_rank
 
 RANK = "int(os.environ.get('RANK', 0))"
 
@@ -345,3 +348,19 @@ def test_a_change_to_an_object_that_cannot_be_swapped_is_reported(site, declarat
     assert run(lambda: toy.kept is not None, 2) == [True, True]
     with refused(r"a rank has changed a \w+ that toy keeps"):
         run(toy.change, 2)
+
+
+def test_a_lazy_mapping_is_searched_for_a_rank_without_waking_it():
+    class Lazy(dict):
+        def items(self):
+            raise AssertionError("the mapping was loaded")
+
+    assert (holds_rank(Lazy(rank=1)), holds_rank(Lazy(size=1))) == (True, False)
+
+
+def test_a_group_of_an_earlier_run_does_not_lead_to_the_packages_of_the_process(monkeypatch):
+    package = types.ModuleType("unrelated")
+    monkeypatch.setitem(sys.modules, "unrelated", package)
+    monkeypatch.setattr(dist, "unrelated", package, raising=False)
+    groups = run(lambda: dist.group.WORLD, 1)
+    assert Reach(lambda: groups, (), PackageRule(["unrelated"], ())).held == set()

@@ -60,7 +60,7 @@ def world_size_in(value: object) -> int | None:
 
 
 def _number_named(pattern: re.Pattern[str], value: object) -> int | None:
-    fields = _fields_of(value).items()
+    fields = dict.items(_fields_of(value))  # a subclass's own ``items`` may import or compute anything
     return next((item for key, item in fields if type(item) is int and pattern.fullmatch(str(key))), None)
 
 

@@ -14,6 +14,8 @@ from .readers import names_in
 from .rule import ALWAYS_SHARED, PackageRule, is_source, places_of, top_level
 
 _TESTS = re.compile(r"(^|\.)(tests?|test_\w*|\w*_test|conftest)(\.|$)")
+# Like frames, the objects of these modules lead to everything in the process.
+_LEADS_EVERYWHERE = re.compile(r"(_pytest|logging|typing|vcollect\.virtual)(\.|$)")
 # Code that uses one of these can import a package without naming it.
 _IMPORTS_ANYTHING = {"import_module", "__import__", "importorskip", "run_path", "run_module", "exec", "eval"}
 
@@ -84,8 +86,7 @@ class Reach:
         elif issubclass(kind, type):
             if self._follows(module_of(value)):
                 yield from (*value.__bases__, *vars(value).values())
-        elif kind is not FrameType and top_level(module := module_of(kind)) not in ("_pytest", "logging"):
-            # Those three lead to everything in the process.
+        elif kind is not FrameType and not _LEADS_EVERYWHERE.match(module := module_of(kind)):
             self._follows(module)
             if any(self.is_isolated(module_of(base)) for base in kind.__mro__[:-1]):
                 self.objects.append(value)
