@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/memory.h"
-#include "state.h"
+#include "transforms.h"
 
 namespace vc {
 
@@ -33,10 +33,10 @@ struct Batch {
 
   // Asks for the inputs of the batch that lies ahead(input) elements further on, which need not exist.
   template <class Inputs, class Ahead>
-  VC_INLINE void prefetch(const vc_call& call, Ahead ahead) const {
+  VC_INLINE void prefetch(const Tensors& tensors, Ahead ahead) const {
     VC_EACH(t, Inputs::kCount) {
       if (Inputs::is_uniform(t)) continue;
-      const uintptr_t from = reinterpret_cast<uintptr_t>(call.tensors[t]);
+      const uintptr_t from = reinterpret_cast<uintptr_t>(tensors.address[t].data);
       VC_EACH(u, U) {
         __builtin_prefetch(
             reinterpret_cast<void*>(from + (offset[t] + u * stride[t] + ahead(t)) * Inputs::bytes(t)));
@@ -45,10 +45,10 @@ struct Batch {
   }
 
   template <class Inputs, class Padding>
-  VC_INLINE void load(const vc_call& call, Padding padding, Real (&x)[Inputs::kCount][U]) const {
+  VC_INLINE void load(const Tensors& tensors, Padding padding, Real (&x)[Inputs::kCount][U]) const {
     Inputs::each([&](auto slot) VC_LAMBDA {
       constexpr int t = decltype(slot)::kIndex;
-      const auto* from = static_cast<const typename decltype(slot)::Type*>(call.tensors[t]) + offset[t];
+      const auto* from = static_cast<const typename decltype(slot)::Type*>(tensors.address[t].data) + offset[t];
       VC_EACH(u, U) {
         const auto* at = from + u * stride[t];
         x[t][u] =
@@ -58,11 +58,11 @@ struct Batch {
   }
 
   template <class Outputs>
-  VC_INLINE void store(const vc_call& call, const Real (&y)[Outputs::kCount][U]) const {
+  VC_INLINE void store(const Tensors& tensors, const Real (&y)[Outputs::kCount][U]) const {
     Outputs::each([&](auto slot) VC_LAMBDA {
       constexpr int output = decltype(slot)::kIndex, t = N - Outputs::kCount + output;
-      if (!call.tensors[t]) return;
-      auto* to = static_cast<typename decltype(slot)::Type*>(call.tensors[t]) + offset[t];
+      if (!tensors.address[t].given()) return;
+      auto* to = static_cast<typename decltype(slot)::Type*>(tensors.address[t].data) + offset[t];
       VC_EACH(u, U) {
         auto* at = to + u * stride[t];
         Dense ? store_dense(at, count, y[output][u]) : vc::store(at, step[t], count, y[output][u]);
@@ -73,50 +73,33 @@ struct Batch {
 
 template <class Pass, class Row, class B>
 VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const Row& row,
-                            const vc_call& call, const B& batch) {
+                            const Tensors& tensors, const B& batch) {
   using Inputs = typename Pass::Inputs;
   Real x[Inputs::kCount][B::kSize];
-  batch.template load<Inputs>(call, [&](int input) { return pass.padding(input); }, x);
+  batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
   pass.absorb(state, row, x, batch.counts());
 }
 
 template <class Pass, class Row, class B>
-VC_INLINE void apply_batch(const Pass& pass, const Row& row, const vc_call& call, const B& batch) {
+VC_INLINE void apply_batch(const Pass& pass, const Row& row, const Tensors& tensors, const B& batch) {
   Real x[Pass::Inputs::kCount][B::kSize], y[Pass::Outputs::kCount][B::kSize];
   if (is_skipped(row)) {
     VC_EACH(t, Pass::Outputs::kCount)
       VC_EACH(u, B::kSize) y[t][u] = Real{};
-    return batch.template store<typename Pass::Outputs>(call, y);
+    return batch.template store<typename Pass::Outputs>(tensors, y);
   }
-  batch.template load<typename Pass::Inputs>(call, [](int) { return 0.0f; }, x);
+  batch.template load<typename Pass::Inputs>(tensors, [](int) { return 0.0f; }, x);
   pass.apply(row, x, y);
-  if constexpr (kIsClassRow<Row>) {
-    const uint64_t at = row.column - batch.column;
+  if constexpr (kHasLabel<Pass>) {
+    const uint64_t at = row.label_column - batch.column;
     if (B::kSize == 1 || at < B::kSize * kLanes) {
       const int lane = at < B::kSize * kLanes ? at : -1;
       VC_EACH(u, B::kSize)
-        y[0][u] = select(lane_numbers() == lane - u * kLanes, y[0][u] + row.bonus, y[0][u]);
+        y[0][u] = select(lane_numbers() == lane - u * kLanes, y[0][u] + row.label_grad, y[0][u]);
     }
   }
-  batch.template store<typename Pass::Outputs>(call, y);
-}
-
-// Writes the states and the values of the rows in the first `rows.count` lanes.
-template <class Pass>
-VC_INLINE void emit(const Pass& pass, const Sink& sink, RowIndex rows, typename Pass::State& state) {
-  with_fields<typename Pass::State>(sink, [&](auto fields) VC_LAMBDA {
-    constexpr int F = decltype(fields)::value;
-    VC_EACH(f, F) scatter(sink.state + rows.first * F + f, F, rows.count, field(state, f));
-  });
-  if (!sink.value) return;
-  Real value[Pass::kValues];
-  pass.finish(state, value);
-  VC_EACH(v, Pass::kValues) {
-    const int64_t at = v * sink.rows + rows.first;
-    if (sink.value_type == VC_F32) store(static_cast<f32*>(sink.value) + at, 1, rows.count, value[v]);
-    if (sink.value_type == VC_BF16) store(static_cast<bf16*>(sink.value) + at, 1, rows.count, value[v]);
-    if (sink.value_type == VC_F16) store(static_cast<f16*>(sink.value) + at, 1, rows.count, value[v]);
-  }
+  chain_rule(pass, x, y);
+  batch.template store<typename Pass::Outputs>(tensors, y);
 }
 
 }  // namespace vc

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "pass.h"
+#include "base.h"
 
 namespace vc {
 

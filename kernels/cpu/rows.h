@@ -3,21 +3,20 @@
 #pragma once
 
 #include "cpu/batch.h"
+#include "cpu/results.h"
 #include "cpu/tasks.h"
 
 namespace vc {
 
 constexpr int kRowBatch = 4;
-constexpr int64_t kRowSplit = 32768;
 constexpr int kRowPrefetch = 512;  // elements
-
-inline int64_t row_splits(const vc_layout& layout) { return most(1, ceil_div(layout.length, kRowSplit)); }
 
 // Calls run(first line, lines, split) for each task.
 template <class Run>
-void each_row_task(const vc_layout& layout, const vc_call& call, Run run) {
-  const int64_t splits = row_splits(layout), lines = layout.length * kLanes <= kRowSplit ? kLanes : 1;
-  in_parallel(call, ceil_div(layout.lines, lines) * splits, layout.lines * layout.length, [&](int64_t task) {
+void each_row_task(const Work& work, Run run) {
+  const Layout& layout = work.layout;
+  const int64_t splits = work.plan.splits, lines = layout.length * kLanes <= work.plan.split_length ? kLanes : 1;
+  in_parallel(work.threads, ceil_div(layout.lines, lines) * splits, layout.lines * layout.length, [&](int64_t task) {
     const int64_t group = splits == 1 ? task : task / splits, first = group * lines;
     run(first, int(least(lines, layout.lines - first)), task - group * splits);
   });
@@ -26,13 +25,13 @@ void each_row_task(const vc_layout& layout, const vc_call& call, Run run) {
 // One split of one line, in N tensors.
 template <class Inputs, int N>
 struct RowWalk {
-  const vc_layout& layout;
-  const vc_call& call;
+  const Layout& layout;
+  const Tensors& tensors;
   int64_t begin, end, start[N];
   bool dense = true;
 
-  VC_INLINE RowWalk(const vc_layout& layout, const vc_call& call, int64_t line, int64_t split)
-      : layout(layout), call(call), begin(split * kRowSplit), end(least(begin + kRowSplit, layout.length)) {
+  VC_INLINE RowWalk(const Work& work, int64_t line, int64_t split)
+      : layout(work.layout), tensors(work.tensors), begin(split * work.plan.split_length), end(least(begin + work.plan.split_length, layout.length)) {
     locate(layout, line, start);
     VC_EACH(t, N) dense &= layout.strides[t].step == !Inputs::is_uniform(t);
   }
@@ -42,7 +41,7 @@ struct RowWalk {
 
   // The first input's element in `column`, in every lane.
   VC_INLINE Real element(int64_t column) const {
-    const auto* first = static_cast<const FirstType<Inputs>*>(call.tensors[0]);
+    const auto* first = static_cast<const FirstType<Inputs>*>(tensors.address[0].data);
     return load_one(first + start[0] + column * layout.strides[0].step);
   }
 
@@ -60,7 +59,7 @@ struct RowWalk {
     }
     for (; from < to; from += kRowBatch * kLanes) {
       const auto whole = batch<kRowBatch, true>(from, kLanes);
-      whole.template prefetch<Inputs>(call, [](int) { return kRowPrefetch; });
+      whole.template prefetch<Inputs>(tensors, [](int) { return kRowPrefetch; });
       visit(whole);
     }
   }
@@ -95,45 +94,44 @@ void merge_lanes(const Pass& pass, State (&states)[kLanes], int count) {
 
 // The state of one split of one line, spread over the lanes.
 template <class Pass>
-VC_INLINE typename Pass::State absorb_row(const Pass& pass, const vc_layout& layout, const vc_call& call,
-                                          int64_t line, int64_t split) {
-  const RowWalk<typename Pass::Inputs, Pass::Inputs::kCount> walk(layout, call, line, split);
-  const auto row = pass.row({row_of(layout, line)});
+VC_INLINE typename Pass::State absorb_row(const Pass& pass, const Work& work, int64_t line, int64_t split) {
+  const RowWalk<typename Pass::Inputs, Pass::Inputs::kCount> walk(work, line, split);
+  const auto row = pass.row({row_of(work.layout, line)});
   const int64_t end = is_skipped(row) ? walk.begin : walk.end;
   auto state = fold(pass, walk.begin, end, walk.span(), [&](int64_t from, int64_t to) VC_LAMBDA {
     auto part = pass.identity();
     walk.each_batch(from, to,
-                    [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, part, row, call, batch); });
+                    [&](const auto& batch) VC_LAMBDA { absorb_batch(pass, part, row, work.tensors, batch); });
     return part;
   });
-  if constexpr (kIsClassRow<typename Pass::Row>) {
-    auto closed = state;
-    pass.close(closed, row, row.column < 0 ? Real{} : walk.element(row.column));
-    const Mask once = first_lanes(split == 0);
-    VC_EACH(f, kFields<decltype(state)>) field(state, f) = select(once, field(closed, f), field(state, f));
+  if constexpr (kHasMask<Pass>) {
+    auto added = state;
+    add_once(pass, added, row, [&](int64_t column) VC_LAMBDA { return walk.element(column); });
+    const Mask once = first_lanes(split == 0);  // one lane of the first split
+    VC_EACH(f, kFields<decltype(state)>) field(state, f) = select(once, field(added, f), field(state, f));
   }
   return state;
 }
 
 template <class Pass>
-void reduce_rows(const Pass& pass, const vc_layout& layout, const vc_call& call, const Sink& sink) {
-  each_row_task(layout, call, [&](int64_t first, int lines, int64_t split) {
+void reduce_rows(const Pass& pass, const Work& work, const Results& results) {
+  each_row_task(work, [&](int64_t first, int lines, int64_t split) {
     typename Pass::State states[kLanes];
-    for (int i = 0; i < lines; ++i) assign(states[i], absorb_row(pass, layout, call, first + i, split));
+    for (int i = 0; i < lines; ++i) assign(states[i], absorb_row(pass, work, first + i, split));
     merge_lanes(pass, states, lines);
-    emit(pass, sink, {split * layout.lines + first, lines}, states[0]);
+    store_results(pass, results, work.layout.rows, {split * work.layout.lines + first, lines}, states[0]);
   });
 }
 
 template <class Pass>
-void map_rows(const Pass& pass, const vc_layout& layout, const vc_call& call) {
+void map_rows(const Pass& pass, const Work& work) {
   using Walk = RowWalk<typename Pass::Inputs, Pass::Inputs::kCount + Pass::Outputs::kCount>;
-  each_row_task(layout, call, [&](int64_t first, int lines, int64_t split) {
+  each_row_task(work, [&](int64_t first, int lines, int64_t split) {
     for (int64_t line = first; line < first + lines; ++line) {
-      const Walk walk(layout, call, line, split);
-      const auto row = pass.row({row_of(layout, line)});
+      const Walk walk(work, line, split);
+      const auto row = pass.row({row_of(work.layout, line)});
       walk.each_batch(walk.begin, walk.end,
-                      [&](const auto& batch) VC_LAMBDA { apply_batch(pass, row, call, batch); });
+                      [&](const auto& batch) VC_LAMBDA { apply_batch(pass, row, work.tensors, batch); });
     }
   });
 }

@@ -1,15 +1,29 @@
 // How work is cut up on the CPU. The cuts depend on the sizes alone, so the number of threads changes no bit.
 #pragma once
 
+#include "cpu/real.h"
 #include "pass.h"
 
 namespace vc {
 
+// Each line is read in `splits` parts of at most `split_length` elements.
+struct CpuPlan {
+  int64_t splits, split_length;
+};
+
+// A job, as a traversal sees it.
+struct Work {
+  const Tensors& tensors;
+  const Layout& layout;
+  CpuPlan plan;
+  int threads;
+};
+
 // Calls run(task) for each task. `elements` is the size of the whole job: waking threads for a small one
 // costs more than they save.
 template <class Run>
-void in_parallel(const vc_call& call, int64_t tasks, int64_t elements, Run run) {
-  const int threads = least(least(call.device, tasks), elements / 32768);
+void in_parallel(int most_threads, int64_t tasks, int64_t elements, Run run) {
+  const int threads = least(least(most_threads, tasks), elements / 32768);
   if (threads <= 1) {
     for (int64_t task = 0; task < tasks; ++task) run(task);
     return;

@@ -2,14 +2,9 @@
 #pragma once
 
 #include "cuda/pack.cuh"
-#include "state.h"
+#include "pass.h"
 
 namespace vc {
-
-// The addresses of a pass's tensors: inputs, then outputs.
-struct Tensors {
-  void* data[VC_MAX_TENSORS];
-};
 
 // U packs of each input, as they came from memory. Decoded, 16-bit elements would take twice the registers.
 template <int P, int U, Access A, class Inputs>
@@ -23,7 +18,7 @@ struct Loaded<P, U, A, Types<First, Rest...>> : Loaded<P, U, A, Types<Rest...>> 
   InputPack<First, P, A> own[U];
 
   template <int Input>
-  VC_DEVICE auto& packs() {
+  VC_INLINE auto& packs() {
     if constexpr (Input == 0) {
       return own;
     } else {
@@ -33,7 +28,7 @@ struct Loaded<P, U, A, Types<First, Rest...>> : Loaded<P, U, A, Types<Rest...>> 
 
   // x[t][i] is element `first + i * stride` of input t.
   template <int N>
-  VC_DEVICE void decode(int first, int stride, float (&x)[1 + sizeof...(Rest)][N]) {
+  VC_INLINE void decode(int first, int stride, float (&x)[1 + sizeof...(Rest)][N]) {
     Types<First, Rest...>::each([&](auto slot) {
       constexpr int t = decltype(slot)::kIndex;
       VC_EACH(i, N) x[t][i] = packs<t>()[(first + i * stride) / P].get((first + i * stride) % P);
@@ -41,7 +36,7 @@ struct Loaded<P, U, A, Types<First, Rest...>> : Loaded<P, U, A, Types<Rest...>> 
   }
 };
 
-VC_DEVICE float no_padding(int) { return 0.0f; }
+VC_INLINE float no_padding(int) { return 0.0f; }
 
 // Where one thread's batch lies in each of N tensors, in elements. Only the first `packs` of the U exist.
 // In shared memory, offsets count from its start.
@@ -55,22 +50,22 @@ struct Batch {
   int column_stride;
   int swizzle[N];  // in shared memory
 
-  VC_DEVICE bool has(int u) const { return u == 0 || u < packs; }
+  VC_INLINE bool has(int u) const { return u == 0 || u < packs; }
 
   template <class T>
-  VC_DEVICE T* pack(const Tensors& tensors, int t, int u) const {
+  VC_INLINE T* pack(const Tensors& tensors, int t, int u) const {
     if constexpr (A == kShared && P == 1) {
       return in_shared<T>(offset[t], swizzle[t]) + u;
     } else if constexpr (A == kShared) {
       return in_shared<T>(offset[t] + u * P, swizzle[t]);
     } else {
-      return static_cast<T*>(tensors.data[t]) + offset[t] + u * stride[t];
+      return static_cast<T*>(tensors.address[t].data) + offset[t] + u * stride[t];
     }
   }
 
   // A pack that does not exist is filled with `padding(input)`.
   template <class Inputs, class Padding>
-  VC_DEVICE Loaded<P, U, A, Inputs> load(const Tensors& tensors, Padding padding) const {
+  VC_INLINE Loaded<P, U, A, Inputs> load(const Tensors& tensors, Padding padding) const {
     Loaded<P, U, A, Inputs> loaded;
     Inputs::each([&](auto slot) {
       constexpr int t = decltype(slot)::kIndex;
@@ -84,13 +79,13 @@ struct Batch {
   }
 
   template <class Inputs>
-  VC_DEVICE float first_element(const Tensors& tensors) const {
+  VC_INLINE float first_element(const Tensors& tensors) const {
     return load<Inputs>(tensors, no_padding).template packs<0>()[0].get(0);
   }
 
   // Asks the L2 cache for the batch after this one, which costs no registers.
   template <class Inputs>
-  VC_DEVICE void prefetch_next(const Tensors& tensors) const {
+  VC_INLINE void prefetch_next(const Tensors& tensors) const {
     Inputs::each([&](auto slot) {
       constexpr int t = decltype(slot)::kIndex;
       using T = typename decltype(slot)::Type;
@@ -101,10 +96,10 @@ struct Batch {
 
   // Writes the packs from `first` on, as many as y holds.
   template <class Outputs, int Size>
-  VC_DEVICE void store(const Tensors& tensors, int first, const float (&y)[Outputs::kCount][Size]) const {
+  VC_INLINE void store(const Tensors& tensors, int first, const float (&y)[Outputs::kCount][Size]) const {
     Outputs::each([&](auto slot) {
       constexpr int output = decltype(slot)::kIndex, t = N - Outputs::kCount + output;
-      if (Outputs::kCount > 1 && !tensors.data[t]) return;
+      if (Outputs::kCount > 1 && !tensors.address[t].given()) return;
       using T = typename decltype(slot)::Type;
       VC_EACH(u, Size / P) {
         if (has(first + u)) store_pack<P, A>(pack<T>(tensors, t, first + u), y[output] + u * P);
@@ -114,7 +109,7 @@ struct Batch {
 
   // Adds to the element in column `wanted`, if it is among those of y, which start at pack `first`.
   template <int Size>
-  VC_DEVICE void add_in_column(int64_t wanted, float amount, int first, float (&y)[Size]) const {
+  VC_INLINE void add_in_column(int64_t wanted, float amount, int first, float (&y)[Size]) const {
     const uint64_t at = wanted - column - first * column_stride;
     if (at >= uint64_t((Size / P - 1) * column_stride + P)) return;
     VC_EACH(i, Size) {

@@ -1,70 +1,61 @@
-// Merges stored states: the splits of a long row, or the shards of several ranks.
+// Merges stored states, and finishes their rows: the parts of a long row, or the shards of several ranks.
+//
+// Tuning: kMergeLoads, the states that a thread loads at once.
 #pragma once
 
-#include "cuda/steps.cuh"
-#include "cuda/team.cuh"
+#include "cuda/results.cuh"
+#include "cuda/row_sums.cuh"
 
 namespace vc {
 
-struct Merge {
-  const float* states;  // [parts, rows, fields]
-  int64_t parts;
-  int log2_team;
-  Sink sink;
-
-  int64_t threads() const { return sink.rows << log2_team; }
-  unsigned blocks() const { return blocks_for(threads()); }
+// One block takes a group of adjacent rows, and a team takes one row at a time.
+struct MergePlan {
+  int64_t parts, rows_per_group;
+  int log2_merge_team;
+  SumTree tree;
 };
 
-// A team takes one row.
-template <class Pass>
-VC_DEVICE void merge_block(const Pass& pass, const Merge& merge, unsigned block) {
-  const auto& [states, parts, log2_team, sink] = merge;
-  using State = typename Pass::State;
-  constexpr int kGroup = 8;  // loads in flight
-  const Team team(log2_team, block);
-  const bool exists = team.task < sink.rows;
-  State total[1] = {pass.identity()};
-  for (int64_t part = exists ? team.member : parts; part < parts;) {
-    State run = pass.identity();
-    for (int step = 0; step < kMaxSteps && part < parts; ++step) {
-      State loaded[kGroup];
-      VC_EACH(i, kGroup) {
-        const int64_t next = part + i * team.size;
-        loaded[i] = next < parts ? fetch_state<State>(states, next * sink.rows + team.task) : pass.identity();
+// Every thread of a block calls it. `states` is [parts, rows, fields].
+template <class Tuning, class Job>
+VC_INLINE void merge_group(const Job& job, const MergePlan& plan, const float* states, unsigned group) {
+  using State = typename decltype(job.pass)::State;
+  constexpr int kLoads = Tuning::kMergeLoads;
+  const auto& pass = job.pass;
+  const int64_t parts = plan.parts, rows = job.layout.rows;
+  const int64_t begin = group * plan.rows_per_group, end = least(begin + plan.rows_per_group, rows);
+  const Team team(plan.log2_merge_team, 0);
+  RowSums<Job> sums(job);
+#pragma unroll 1
+  for (int64_t first = begin; first < end; first += blockDim.x >> team.log2_size) {
+    const int64_t row = first + team.task;
+    State total[1] = {pass.identity()};
+    for (int64_t part = row < end ? team.member : parts; part < parts;) {
+      State run = pass.identity();
+      for (int step = 0; step < kMaxSteps && part < parts; ++step) {
+        State loaded[kLoads];
+        VC_EACH(i, kLoads) {
+          const int64_t next = part + i * team.size;
+          loaded[i] = next < parts ? fetch_fields<State>(states, next * rows + row) : pass.identity();
+        }
+        VC_EACH(i, kLoads - 1) {
+          if (part + (i + 1) * team.size < parts) loaded[0] = pass.merge(loaded[0], loaded[i + 1]);
+        }
+        run = pass.merge(run, loaded[0]);
+        part += kLoads * team.size;
       }
-      VC_EACH(i, kGroup - 1) {
-        if (part + (i + 1) * team.size < parts) loaded[0] = pass.merge(loaded[0], loaded[i + 1]);
-      }
-      run = pass.merge(run, loaded[0]);
-      part += kGroup * team.size;
+      total[0] = pass.merge(total[0], run);
     }
-    total[0] = pass.merge(total[0], run);
+    if (first > begin) __syncthreads();
+    team.merge(pass, total[0]);
+    if (row < end && team.member == 0) store_results(job, row, total), sums.add(total[0]);
   }
-  team.merge(pass, total[0]);
-  if (exists && team.member == 0) emit(pass, sink, team.task, total);
+  sums.finish(plan.tree, group, (end - begin - 1) << team.log2_size >= 32);
 }
 
-template <class Pass>
-__global__ void __launch_bounds__(kBlock) merge_parts(const Pass pass, const Merge merge) {
-  merge_block(pass, merge, blockIdx.x);
-}
-
-// A second launch is a quarter of a small call. So where a merge fits one block, the traversal's last block
-// to finish does it, in the same order as merge_parts would. Blocks count themselves off in one of these.
-// Each belongs to one stream, whose kernels never overlap, and the last block leaves it at 0.
-constexpr int kCounters = 64;
-__device__ unsigned finished_blocks[kCounters];
-
-// Every thread of every block calls it, after writing its states.
-template <class Pass>
-VC_DEVICE void merge_if_last(const Pass& pass, const Merge& merge, int counter) {
-  __threadfence();
-  __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(finished_blocks + counter, gridDim.x - 1) == gridDim.x - 1;
-  if (!__syncthreads_or(last)) return;
-  __threadfence();
-  merge_block(pass, merge, 0);
+// A kernel of its own, whose first tensor holds the states.
+template <class Tuning, class Pass>
+VC_INLINE void merge_states(const Job<Pass, MergePlan>& job) {
+  merge_group<Tuning>(job, job.plan, static_cast<const float*>(job.tensors.address[0].data), blockIdx.x);
 }
 
 }  // namespace vc

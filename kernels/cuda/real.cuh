@@ -1,36 +1,36 @@
 // Arithmetic for the states on CUDA, where a Real is one thread's float.
 #pragma once
 
-#include "pass.h"
+#include "base.h"
 
 namespace vc {
 
 using Real = float;
 using RowIndex = int64_t;
 
-VC_DEVICE Real splat(float x) { return x; }
-VC_DEVICE Real select(bool condition, Real yes, Real no) { return condition ? yes : no; }
-VC_DEVICE bool all(bool condition) { return condition; }
-VC_DEVICE Real abs(Real x) { return fabsf(x); }
-VC_DEVICE Real fma(Real a, Real b, Real c) { return fmaf(a, b, c); }
-VC_DEVICE Real log(Real x) { return logf(x); }
+VC_INLINE Real splat(float x) { return x; }
+VC_INLINE Real select(bool condition, Real yes, Real no) { return condition ? yes : no; }
+VC_INLINE bool all(bool condition) { return condition; }
+VC_INLINE Real abs(Real x) { return fabsf(x); }
+VC_INLINE Real fma(Real a, Real b, Real c) { return fmaf(a, b, c); }
+VC_INLINE Real log(Real x) { return logf(x); }
 
 // `kept` must not be NaN. It is the result where x is NaN.
-VC_DEVICE Real larger(Real kept, Real x) { return fmaxf(kept, x); }
-VC_DEVICE Real smaller(Real kept, Real x) { return fminf(kept, x); }
+VC_INLINE Real larger(Real kept, Real x) { return fmaxf(kept, x); }
+VC_INLINE Real smaller(Real kept, Real x) { return fminf(kept, x); }
 
 // Within 2 ulp. Results under 2^-126 are 0.
-VC_DEVICE Real exp2(Real x) {
+VC_INLINE Real exp2(Real x) {
   Real y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
 // Within 2^-22, or 2 ulp if that is more.
-VC_DEVICE Real fast_log2(Real x) { return __log2f(x); }
+VC_INLINE Real fast_log2(Real x) { return __log2f(x); }
 
 // The same, and cheaper, but a positive x under 2^-126 counts as 0.
-VC_DEVICE Real normal_log2(Real x) {
+VC_INLINE Real normal_log2(Real x) {
   Real y;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
@@ -39,20 +39,20 @@ VC_DEVICE Real normal_log2(Real x) {
 // log(x) - y, within 3e-7 plus 2 ulp of the result for 2^-100 < x < 2^100, and within 1e-5 beyond. The
 // exponent is taken apart, which leaves normal_log2 a number near 1 and cancels against y before any
 // rounding. That is a third of the instructions of logf.
-VC_DEVICE Real log_minus(Real x, Real y) {
+VC_INLINE Real log_minus(Real x, Real y) {
   const int power = __float_as_int(fminf(fmaxf(x, 0x1p-100f), 0x1p100f)) & 0x7f800000;
   const Real mantissa = x * __int_as_float(0x7f000000 - power), exponent = power - 0x3f800000;
   return fmaf(normal_log2(mantissa), kLn2, fmaf(exponent, 0x1p-23f * kLn2, -y));
 }
 
 // Within 2 ulp, for 2^-126 < |b| < 2^126.
-VC_DEVICE Real fast_divide(Real a, Real b) {
+VC_INLINE Real fast_divide(Real a, Real b) {
   Real inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
   return a * inverse;
 }
 
-VC_DEVICE int64_t first_row(RowIndex index) { return index; }
-VC_DEVICE Real fetch(const float* data, RowIndex index, int stride) { return data[index * stride]; }
+VC_INLINE int64_t first_row(RowIndex index) { return index; }
+VC_INLINE Real fetch(const float* data, RowIndex index, int stride) { return data[index * stride]; }
 
 }  // namespace vc

@@ -1,29 +1,41 @@
 // Traversals along rows. A team takes a whole short row, or one split of a long one.
+//
+// Tuning: kPack and kAccess (pack.cuh), kBatch packs in a batch, and kSlice (steps.cuh). For a reduction also
+// kThreads in a block, kRunBatches in a run if a thread takes several, and whether the kernel kMerges the
+// parts of its rows.
 #pragma once
 
 #include "cuda/merge.cuh"
+#include "cuda/steps.cuh"
 
 namespace vc {
+
+struct RowPlan {
+  int log2_team, packs_per_split;
+  int64_t splits;
+  unsigned blocks_per_group;  // with kMerges: the blocks that read the rows of one group of `merge`
+  MergePlan merge;            // without kMerges, only its tree is used
+};
 
 // One team's share of a line, in packs of P. `All` has the types of the inputs and then of any outputs.
 template <class Inputs, class All, int P, Access A>
 struct RowWalk {
   static constexpr int N = All::kCount;
-  const vc_layout& layout;
+  const Layout& layout;
   const RowPlan& plan;
   const Team& team;
   int64_t line, split;
 
-  VC_DEVICE RowWalk(const vc_layout& layout, const RowPlan& plan, const Team& team)
+  VC_INLINE RowWalk(const Layout& layout, const RowPlan& plan, const Team& team)
       : layout(layout), plan(plan), team(team) {
     line = plan.splits == 1 ? team.task : team.task / plan.splits;
     split = team.task - line * plan.splits;
   }
 
-  VC_DEVICE bool exists() const { return line < layout.lines; }
+  VC_INLINE bool exists() const { return line < layout.lines; }
 
   // The first input's element in `column`.
-  VC_DEVICE float element(const Tensors& tensors, int64_t column) const {
+  VC_INLINE float element(const Tensors& tensors, int64_t column) const {
     Batch<N, 1, 1> batch{{}, {}, 1};
     locate(layout, line, batch.offset);
     VC_EACH(t, N) batch.offset[t] += column * layout.strides[t].step;
@@ -31,10 +43,10 @@ struct RowWalk {
   }
 
   // The line's address, in elements, in the tensor that the packs are aligned to. That is the narrowest
-  // input, or beside loose inputs an output: those are all in step.
-  VC_DEVICE int64_t lead(const Tensors& tensors, const int64_t (&start)[N]) const {
-    const auto address = [&](int t) { return All::in_elements(t, tensors.data[t]) + start[t]; };
-    if (A == kLoose && N > Inputs::kCount) return tensors.data[N - 1] ? address(N - 1) : address(N - 2);
+  // input, or beside unaligned inputs an output: those all have the same alignment.
+  VC_INLINE int64_t lead(const Tensors& tensors, const int64_t (&start)[N]) const {
+    const auto address = [&](int t) { return All::in_elements(t, tensors.address[t].data) + start[t]; };
+    if (A == kUnaligned && N > Inputs::kCount) return tensors.address[N - 1].given() ? address(N - 1) : address(N - 2);
     return address(Inputs::narrowest());
   }
 
@@ -43,7 +55,7 @@ struct RowWalk {
   // first, which frees their registers for the main loop.
   // Unless `RunBatches` is 0, end_run(whether it is the last) follows each run of that many.
   template <int U, int RunBatches, class Visit, class EndRun>
-  VC_DEVICE void each_batch(const Tensors& tensors, Visit visit, EndRun end_run) const {
+  VC_INLINE void each_batch(const Tensors& tensors, Visit visit, EndRun end_run) const {
     int64_t start[N];
     locate(layout, line, start);
     const int head = least(-lead(tensors, start) & (P - 1), layout.length);
@@ -81,46 +93,52 @@ struct RowWalk {
   }
 };
 
-// With `Merges`, it does `merge` too.
-template <class Pass, int P, Access A, bool Merges, class Shape = RowReduction<typename Pass::Inputs, P, A>>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
-    reduce_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
-                const RowPlan plan, const Sink sink, const Merge merge, const int counter) {
+template <class Tuning, class Pass>
+VC_INLINE void reduce_rows(const Job<Pass, RowPlan>& job) {
   using Inputs = typename Pass::Inputs;
+  const Pass& pass = job.pass;
+  const RowPlan& plan = job.plan;
   const Team team(plan.log2_team, blockIdx.x);
-  const RowWalk<Inputs, Inputs, P, A> walk(layout, plan, team);
+  const RowWalk<Inputs, Inputs, Tuning::kPack, Tuning::kAccess> walk(job.layout, plan, team);
   typename Pass::State state[1] = {pass.identity()};
-  const auto row = pass.row(walk.exists() ? row_of(layout, walk.line) : 0);
+  const auto row = pass.row(walk.exists() ? row_of(job.layout, walk.line) : 0);
   if (walk.exists() && !is_skipped(row)) {
-    constexpr int kRun = Shape::kRuns == 1 ? 0 : Shape::kRunBatches;
-    const Runs<Pass, 1, Shape::kThreads> runs(
-        pass, kRun && plan.packs_per_split > kRun * Shape::kBatch << plan.log2_team);
-    walk.template each_batch<Shape::kBatch, kRun>(
-        tensors, [&](auto batch) { absorb_batch(pass, state[0], row, tensors, batch); },
+    constexpr int kRun = Tuning::kRunBatches;
+    const Runs<Pass, 1, Tuning::kThreads> runs(
+        pass, kRun && plan.packs_per_split > kRun * Tuning::kBatch << plan.log2_team);
+    walk.template each_batch<Tuning::kBatch, kRun>(
+        job.tensors, [&](auto batch) { absorb_batch<Tuning::kSlice>(pass, state[0], row, job.tensors, batch); },
         [&](bool is_last) { runs.end(state, is_last); });
   }
   team.merge(pass, state[0]);
-  if (walk.exists() && team.member == 0) {
-    if constexpr (kIsClassRow<typename Pass::Row>) {
-      if (walk.split == 0)
-        pass.close(state[0], row, row.column < 0 ? 0.0f : walk.element(tensors, row.column));
-    }
-    emit(pass, sink, walk.split * layout.lines + walk.line, state);
+  const bool has_state = walk.exists() && team.member == 0;
+  if (has_state && walk.split == 0) {
+    add_once(pass, state[0], row, [&](int64_t column) { return walk.element(job.tensors, column); });
   }
-  if constexpr (Merges) merge_if_last(pass, merge, counter);
+  const int64_t part = walk.split * job.layout.lines + walk.line;
+  if constexpr (Tuning::kMerges) {
+    if (has_state) store_fields(job.workspace.part_states, part, state);
+    const unsigned group = blockIdx.x / plan.blocks_per_group;
+    const unsigned blocks = min(plan.blocks_per_group, gridDim.x - group * plan.blocks_per_group);
+    if (!is_last_block(job.workspace.counters + group, blocks)) return;
+    merge_group<Tuning>(job, plan.merge, job.workspace.part_states, group);
+  } else {
+    RowSums<Job<Pass, RowPlan>> sums(job);
+    if (has_state) store_results(job, part, state), sums.add(state[0]);
+    sums.finish(plan.merge.tree, blockIdx.x, team.size < Tuning::kThreads);
+  }
 }
 
-template <class Pass, int P, Access A>
-__global__ void __launch_bounds__(kBlock, (RowMap<typename Pass::Inputs, P>::kBlocks))
-    map_rows(const Pass pass, const __grid_constant__ vc_layout layout, const Tensors tensors,
-             const RowPlan plan) {
+template <class Tuning, class Pass>
+VC_INLINE void map_rows(const Job<Pass, RowPlan>& job) {
   using Inputs = typename Pass::Inputs;
-  const Team team(plan.log2_team, blockIdx.x);
-  const RowWalk<Inputs, Joined<Inputs, typename Pass::Outputs>, P, A> walk(layout, plan, team);
+  using All = Joined<Inputs, typename Pass::Outputs>;
+  const Team team(job.plan.log2_team, blockIdx.x);
+  const RowWalk<Inputs, All, Tuning::kPack, Tuning::kAccess> walk(job.layout, job.plan, team);
   if (!walk.exists()) return;
-  const auto row = pass.row(row_of(layout, walk.line));
-  walk.template each_batch<RowMap<Inputs, P>::kBatch, 0>(
-      tensors, [&](auto batch) { map_batch(pass, row, tensors, batch); }, [](bool) {});
+  const auto row = job.pass.row(row_of(job.layout, walk.line));
+  walk.template each_batch<Tuning::kBatch, 0>(
+      job.tensors, [&](auto batch) { map_batch<Tuning::kSlice>(job.pass, row, job.tensors, batch); }, [](bool) {});
 }
 
 }  // namespace vc

@@ -1,17 +1,18 @@
-// A team is the 1, 2, 4, ... or kBlock adjacent threads that share one task.
+// A team is the 1, 2, 4, ... or 256 adjacent threads that share one task.
 #pragma once
 
-#include "cuda/plan.cuh"
 #include "cuda/real.cuh"
-#include "state.h"
+#include "pass.h"
 
 namespace vc {
+
+constexpr int kMostWarps = 8;  // in a block
 
 struct Team {
   int log2_size, size, member;
   int64_t task;
 
-  VC_DEVICE Team(int log2, unsigned block)
+  VC_INLINE Team(int log2, unsigned block)
       : log2_size(log2),
         size(1 << log2),
         member(threadIdx.x & (size - 1)),
@@ -20,10 +21,10 @@ struct Team {
   // Merges the members' states, in a fixed order. Every thread of the block calls it, with a barrier between
   // calls. The first member holds the result.
   template <class Pass, class State>
-  VC_DEVICE void merge(const Pass& pass, State& state) const {
+  VC_INLINE void merge(const Pass& pass, State& state) const {
     merge_lanes(pass, state, min(size, 32));
     if (size <= 32) return;
-    __shared__ State of_warp[kBlock / 32];
+    __shared__ State of_warp[kMostWarps];
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = state;
     __syncthreads();
     if (member >= 32) return;
@@ -33,7 +34,7 @@ struct Team {
 
  private:
   template <class Pass, class State>
-  static VC_DEVICE void merge_lanes(const Pass& pass, State& state, int lanes) {
+  static VC_INLINE void merge_lanes(const Pass& pass, State& state, int lanes) {
 #pragma unroll 1
     for (int distance = 1; distance < lanes; distance *= 2) {
       State other;

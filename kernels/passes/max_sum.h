@@ -1,6 +1,8 @@
 // The normaliser of a softmax: the core of every softmax-like state.
 #pragma once
 
+#include "pass.h"
+
 namespace vc {
 
 // max(x) and the sum of the weights 2^((x - max) * rate), where rate is log2(e) / temperature.
@@ -12,21 +14,21 @@ namespace vc {
 struct MaxSum {
   Real max, sum;
 
-  static VC_DEVICE MaxSum empty() { return {splat(-kLargest), splat(0.0f)}; }
+  static VC_INLINE MaxSum empty() { return {splat(-kLargest), splat(0.0f)}; }
 
   // The maximum once x has been seen too.
   template <int N>
-  VC_DEVICE Real max_with(const Real (&x)[N]) const {
+  VC_INLINE Real max_with(const Real (&x)[N]) const {
     Real next = max;
     VC_EACH(i, N) next = larger(next, x[i]);
     return smaller(next, splat(kLargest));
   }
 
   // The factor by which every weight shrinks when the maximum rises to `next`.
-  VC_DEVICE Real decay(Real next, float rate) const { return exp2((max - next) * rate); }
+  VC_INLINE Real decay(Real next, float rate) const { return exp2((max - next) * rate); }
 
   template <int N>
-  VC_DEVICE void absorb(const Real (&x)[N], float rate) {
+  VC_INLINE void absorb(const Real (&x)[N], float rate) {
     const Real next = max_with(x);
     Real weight[N];
     VC_EACH(i, N) weight[i] = exp2((x[i] - next) * rate);
@@ -35,20 +37,20 @@ struct MaxSum {
 
   // Takes in weights that are relative to the new maximum `next`.
   template <int N>
-  VC_DEVICE void add(Real next, const Real (&weight)[N], float rate) {
+  VC_INLINE void add(Real next, const Real (&weight)[N], float rate) {
     *this = {next, fma(sum, decay(next, rate), sum_of<N>([&](int i) VC_LAMBDA { return weight[i]; }))};
   }
 
-  static VC_DEVICE MaxSum merge(const MaxSum& a, const MaxSum& b, float rate) {
+  static VC_INLINE MaxSum merge(const MaxSum& a, const MaxSum& b, float rate) {
     const Real next = larger(a.max, b.max);
     return {next, a.sum * a.decay(next, rate) + b.sum * b.decay(next, rate)};
   }
 
   // The sum, or NaN where the row has no softmax.
-  VC_DEVICE Real normaliser() const { return select((sum > 0.0f) & (sum < kInf), sum, splat(kNaN)); }
+  VC_INLINE Real normaliser() const { return select((sum > 0.0f) & (sum < kInf), sum, splat(kNaN)); }
 
   // amount / sum, or 0 where there is no weight to share it among.
-  VC_DEVICE Real per_weight(Real amount) const { return select(sum == 0.0f, splat(0.0f), amount / sum); }
+  VC_INLINE Real per_weight(Real amount) const { return select(sum == 0.0f, splat(0.0f), amount / sum); }
 };
 
 }  // namespace vc

@@ -1,5 +1,0 @@
-// One CUDA library: the header states/<VC_KERNEL>.h, for the input types VC_TYPE0, VC_TYPE1, ...
-#include "cuda/launch.cuh"
-#include "select_kernel.h"
-
-VC_EXPORT const char* vc_error(int64_t code) { return cudaGetErrorString(static_cast<cudaError_t>(-code)); }

@@ -1,0 +1,68 @@
+// What the losses over a row of logits share.
+#pragma once
+
+#include "passes/max_sum.h"
+#include "totals.h"
+
+namespace vc {
+
+struct Temperature {
+  float rate;  // log2(e) / temperature, so that exp(x / temperature) is exp2(x * rate)
+  float inverse_temperature;
+};
+
+// The labels are global class ids. This shard holds the classes from `vocab_start` on.
+struct Labels {
+  const int64_t* labels;
+  int64_t ignore_index;
+  int64_t vocab_start, shard_width;
+};
+
+VC_INLINE LabelledRow labelled_row(const Labels& labels, RowIndex index) {
+  const int64_t label = labels.labels[first_row(index)];
+  const uint64_t column = uint64_t(label) - labels.vocab_start;
+  const bool skipped = label == labels.ignore_index, here = !skipped && column < uint64_t(labels.shard_width);
+  return {{skipped, splat(skipped ? 0.0f : 1.0f)}, here ? int64_t(column) : -1, Real{}};
+}
+
+// In a mask, 1 is a row that counts and 0 one that does not. Anything else is a fault.
+VC_INLINE MaskedRow masked_row(Optional<const uint8_t> mask, RowIndex index) {
+  const int entry = mask.given() ? mask.data[first_row(index)] : 1;
+  return {entry == 0, splat(entry > 1 ? kNaN : entry)};
+}
+
+// A row has to count on all the ranks that hold a part of it, or on none.
+VC_INLINE Real status_of(Real active_ranks, float vocab_ranks) {
+  return select(active_ranks == vocab_ranks, splat(1.0f),
+                select(active_ranks == 0.0f, active_ranks, splat(kNaN)));
+}
+
+// The part of a state that follows the label.
+struct Label {
+  Real logit;
+  Real owners;  // how many shards hold it
+
+  VC_INLINE Label operator+(const Label& other) const { return {logit + other.logit, owners + other.owners}; }
+
+  // In a row that counts, a label that no shard holds is out of range, which is a fault.
+  VC_INLINE Real checked(Real row_status) const {
+    return select((row_status == 0.0f) | (owners == 1.0f), row_status, splat(kNaN));
+  }
+};
+
+// The gradient of a loss: of each row's, or of their sum over `divisor`.
+struct LossGradient {
+  PerRow grad_loss;
+  Optional<const float> divisor;
+};
+
+// What multiplies a row's derivative with respect to logits / temperature.
+VC_INLINE Real row_factor(const LossGradient& upstream, RowIndex index, float inverse_temperature = 1) {
+  const auto& divisor = upstream.divisor;
+  return fetch(upstream.grad_loss, index) * (divisor.given() ? inverse_temperature / *divisor.data : inverse_temperature);
+}
+
+// Keeps NaN, which a maximum would drop.
+VC_INLINE Real non_negative(Real x) { return select(x < 0.0f, splat(0.0f), x); }
+
+}  // namespace vc
