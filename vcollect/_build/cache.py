@@ -1,8 +1,8 @@
-"""The folder of built libraries, which many processes share.
+"""The folder of compiled code, which many processes share.
 
-A library is `<cache>/<folder>/<name>.<compiler>.<checksum>.so`. The checksum is in the file name so that
-one rename publishes both. It is checked before every load, because a truncated library does not fail in
-dlopen: it kills the process with SIGBUS.
+A file is `<cache>/<target>/<unit>.<key>/<compiler>.<checksum>.so`, or `.cubin`. The checksum is in the file
+name so that one rename publishes both. It is checked before every load, because a truncated library does not
+fail in dlopen: it kills the process with SIGBUS.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .build_errors import CacheError
+from .errors import CacheError
 
 _MOVE_IT = "set VCOLLECT_CACHE_DIR to a folder of your own"
 _TRUST_IT = "set VCOLLECT_TRUST_CACHE=1 if you trust everyone who can write there"
@@ -36,7 +36,7 @@ def root() -> Path:
 
 
 def check_writable() -> None:
-    """Raise CacheError unless new libraries can be stored. Creates the cache folder."""
+    """Raise CacheError unless new code can be stored. Creates the cache folder."""
     with _explained("write to"):
         _make_folder(root())
         probe = root() / f"{uuid.uuid4().hex}.part"
@@ -46,56 +46,74 @@ def check_writable() -> None:
             probe.unlink(missing_ok=True)
 
 
+def read(path: Path) -> bytes:
+    """The content of a file that a `Slot` has given."""
+    with _explained("read"):
+        code = path.read_bytes()
+    if not _matches_checksum(path, code):
+        raise CacheError(f"{path} was damaged while it was in use: {_MOVE_IT} on a reliable file system")
+    return code
+
+
+def stored_files() -> list[Path]:
+    """Every library and cubin in the cache."""
+    return [path for suffix in (".so", ".cubin") for path in root().glob(f"*/*/*{suffix}")]
+
+
 @dataclass(frozen=True, order=True)
 class Slot:
-    """The place of one library, which holds a file for each compiler that has built it."""
+    """The folder of one unit for one target, which holds a file for each compiler that has built it."""
 
     folder: str
-    name: str
+    suffix: str
 
-    def find(self, compiler: str = "*") -> Path | None:
-        """An intact library from `compiler` (a digest), or by default from any."""
+    def intact_files(self, compiler: str = "*") -> Iterator[Path]:
+        """The undamaged files from `compiler`, or by default from any."""
         with _explained("read"):
-            for path in sorted((root() / self.folder).glob(f"{self.name}.{compiler}.*.so")):
+            for path in sorted((root() / self.folder).glob(f"{compiler}.*{self.suffix}")):
                 with suppress(FileNotFoundError):  # another process removed it as damaged
                     _check_private(path)
-                    if _is_intact(path):
-                        return path
-        return None
+                    if _matches_checksum(path, path.read_bytes()):
+                        yield path
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep other threads and processes from building this library. A killed holder lets go."""
-        import fcntl  # absent on Windows, where this module must still import
+        """Keep other threads and processes from building this unit. A killed holder lets go.
+
+        This locks a descriptor instead of using `filelock.FileLock`. Where there is no flock, that class
+        falls back to a marker file, which a killed process leaves behind. It also installs an audit hook,
+        which slows the whole process from then on.
+        """
+        import filelock  # a warm start takes no lock, and need not pay for the import
 
         with _explained("write to"):
             _make_folder(root() / self.folder)
-            descriptor = os.open(root() / self.folder / f"{self.name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            descriptor = os.open(root() / self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             # Some cluster file systems have no flock. Ranks then repeat the work, which `store` makes safe.
             with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                filelock.lock_descriptor(descriptor)
             yield
         finally:
             with suppress(OSError):  # closing is not enough if a forked child holds a copy
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                filelock.unlock_descriptor(descriptor)
             os.close(descriptor)
 
-    def store(self, compiler: str, library: bytes) -> Path:
-        """Publish a library in one step, and remove damaged copies of it. Call it under `lock`."""
+    def store(self, compiler: str, code: bytes) -> Path:
+        """Publish compiled code in one step, and remove damaged copies of it. Call it under `lock`."""
         folder = root() / self.folder
-        path = folder / f"{self.name}.{compiler}.{digest(library)}.so"
+        path = folder / f"{compiler}.{digest(code)}{self.suffix}"
         partial = folder / f"{uuid.uuid4().hex}.part"
         with _explained("write to"):
             try:
                 partial.touch(0o755)
-                partial.write_bytes(library)
+                partial.write_bytes(code)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            for other in folder.glob(f"{self.name}.*.*.so"):
+            for other in folder.glob(f"*{self.suffix}"):
                 with suppress(FileNotFoundError):
-                    if not _is_intact(other):
+                    if not _matches_checksum(other, other.read_bytes()):
                         other.unlink()
         return path
 
@@ -111,8 +129,8 @@ def _explained(action: str) -> Iterator[None]:
         ) from error
 
 
-def _is_intact(path: Path) -> bool:
-    return path.name.endswith(f".{digest(path.read_bytes())}.so")
+def _matches_checksum(path: Path, code: bytes) -> bool:
+    return path.stem.endswith(f".{digest(code)}")
 
 
 def _make_folder(folder: Path) -> None:

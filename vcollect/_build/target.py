@@ -1,4 +1,4 @@
-"""The instruction sets that libraries are compiled for, and the flags that each takes."""
+"""The instruction sets that kernels are compiled for, and the flags that each takes."""
 
 import platform
 import re
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
-from .build_errors import BuildError
+from .errors import BuildError
 
 # Contraction is off so that a sum rounds the same wherever it is inlined. Never add -ffast-math: it
 # breaks inf and NaN.
-_COMMON_FLAGS = ("-std=c++17", "-O3", "-shared")
 _CPU_FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-shared",
     "-fPIC",
     "-fvisibility=hidden",
     "-ffp-contract=off",
@@ -20,12 +22,7 @@ _CPU_FLAGS = (
     "-fno-trapping-math",
     "-Wno-psabi",
 )
-_CUDA_FLAGS = (
-    "-Xcompiler=-fPIC,-fvisibility=hidden",
-    "-fmad=false",
-    "--expt-relaxed-constexpr",
-    "-cudart=static",
-)
+_CUDA_FLAGS = ("-std=c++17", "-default-device", "-fmad=false")
 
 # Levels rather than -march=native, since nodes share home folders and images. The features are spelled
 # out because GCC knows the levels' names only from version 11.
@@ -73,19 +70,19 @@ class Target:
         return self.arch.startswith("sm_")
 
     @property
-    def source(self) -> str:
-        """The one file to compile, relative to kernels/."""
-        return "cuda/entry.cu" if self.is_cuda else "cpu/entry.cpp"
+    def capability(self) -> tuple[int, int]:
+        """A GPU architecture's compute capability: (9, 0) for sm_90."""
+        return divmod(int(self.arch.removeprefix("sm_")), 10)
 
     @property
     def flags(self) -> tuple[str, ...]:
         """The flags that do not depend on which compiler is installed."""
         if self.is_cuda:
-            return (*_COMMON_FLAGS, *_CUDA_FLAGS, f"-gencode=arch=compute_{self.arch[3:]},code={self.arch}")
-        return (*_COMMON_FLAGS, *_CPU_FLAGS, *_X86_LEVELS.get(self.arch, ()))
+            return (*_CUDA_FLAGS, f"-arch={self.arch}")
+        return (*_CPU_FLAGS, *_X86_LEVELS.get(self.arch, ()))
 
     def compatible(self) -> list["Target"]:
-        """Every target whose libraries run where this one's do, best first."""
+        """Every target whose code runs where this one's does, best first."""
         if self.is_cuda:  # machine code runs on later minor versions of its own major version
             return [Target(f"{self.arch[:-1]}{minor}") for minor in range(int(self.arch[-1]), -1, -1)]
         if self.arch in _X86_LEVELS:
