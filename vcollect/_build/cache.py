@@ -80,11 +80,11 @@ class Slot:
     def lock(self) -> Iterator[None]:
         """Keep other threads and processes from building this unit. A killed holder lets go.
 
-        This locks a descriptor instead of using `filelock.FileLock`. Where there is no flock, that class
-        falls back to a marker file, which a killed process leaves behind. It also installs an audit hook,
-        which slows the whole process from then on.
+        The filelock package does not promise that. Where there is no flock it falls back to a marker file,
+        which a killed process leaves behind. The releases that can turn that off (3.30 and later, which torch
+        does not require) install an audit hook, which slows the whole process.
         """
-        import filelock  # a warm start takes no lock, and need not pay for the import
+        import fcntl  # absent on Windows, where this module must still import
 
         with _explained("write to"):
             _make_folder(root() / self.folder)
@@ -92,11 +92,11 @@ class Slot:
         try:
             # Some cluster file systems have no flock. Ranks then repeat the work, which `store` makes safe.
             with suppress(OSError):
-                filelock.lock_descriptor(descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
         finally:
             with suppress(OSError):  # closing is not enough if a forked child holds a copy
-                filelock.unlock_descriptor(descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
     def store(self, compiler: str, code: bytes) -> Path:
