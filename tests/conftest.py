@@ -25,8 +25,7 @@ def device(request):
 def native_only(monkeypatch):
     """Fails the test if the plain-torch backend runs, for whatever reason."""
     monkeypatch.setenv("VCOLLECT_BACKEND", "native")
-    for name in ("local_state", "merge", "map_into"):
-        monkeypatch.setattr(plain, name, lambda *_: pytest.fail("the plain-torch backend ran"))
+    monkeypatch.setattr(plain, "run", lambda *_: pytest.fail("the plain-torch backend ran"))
 
 
 @pytest.fixture(params=["native", "torch"])

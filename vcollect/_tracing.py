@@ -1,6 +1,6 @@
 """Tells which of torch's tracers and transforms is running. Most of this has only a private API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -9,27 +9,41 @@ from torch.autograd import forward_ad
 
 F = TypeVar("F", bound=Callable[..., object])
 
-_DENSE = (torch.Tensor, torch.nn.Parameter)
+ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+_UNWATCHED_TYPES = frozenset((*ORDINARY_TYPES, int, float, bool, type(None)))
 _FUNCTIONALIZE = torch._C._functorch.TransformType.Functionalize
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
-def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
+def needs_dispatcher(values: Iterable[object]) -> bool:
     """Whether a tracer, a mode or a tensor's own type has to see the call, which raw pointers would hide."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or in_jit_trace():
+    if _is_watched():
         return True
-    if in_transform() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
-        return True
-    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
-        if type(tensor) not in _DENSE:
+    for x in values:  # noqa: SIM110 (a generator would double the cost)
+        if type(x) not in _UNWATCHED_TYPES and isinstance(x, torch.Tensor):
             return True
     return False
 
 
+def is_plain_eager() -> bool:
+    """Whether no tracer, mode or transform is running, and no forward-mode differentiation."""
+    return not _is_watched() and forward_ad._current_level < 0
+
+
+def _is_watched() -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether a graph is being recorded, or the tensor has no values, so that nothing may branch on them."""
-    return torch.compiler.is_compiling() or _in_make_fx() or (type(tensor) not in _DENSE and is_fake(tensor))
+    return torch.compiler.is_compiling() or _in_make_fx() or (type(tensor) not in ORDINARY_TYPES and is_fake(tensor))
 
 
 def loses_backward() -> bool:

@@ -38,6 +38,7 @@ Site = tuple[str, int]
 
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
 _given: set[tuple[str, Site]] = set()
+_calls = 0
 
 
 @run_while_compiling
@@ -47,6 +48,8 @@ def warn_once(message: str, category: type[VcollectWarning], site: Site | None =
     Python's own record of what it has shown is not enough: it is cleared whenever any library changes a
     filter, which many do at every step. A warning that a filter turns into an error raises every time.
     """
+    global _calls
+    _calls += 1
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
@@ -54,6 +57,11 @@ def warn_once(message: str, category: type[VcollectWarning], site: Site | None =
     if (message, site) not in _given:
         warnings.warn_explicit(message, category, *site, module=frame.f_globals.get("__name__", site[0]))
         _given.add((message, site))
+
+
+def calls() -> int:
+    """How often `warn_once` has been called, whether or not it warned."""
+    return _calls
 
 
 def forget() -> None:

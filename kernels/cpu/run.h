@@ -56,7 +56,7 @@ void with_totals(const Job<Pass, CpuPlan>& job, FinishRows finish_rows) {
 }
 
 // The first tensor holds `length` states for each row.
-template <bool Columns, class Pass>
+template <class Pass>
 void run_merge(const Job<Pass, CpuPlan>& job) {
   const auto* states = static_cast<const float*>(job.tensors.address[0].data);
   with_totals(job, [&](const Results& results) { merge_parts(job, states, job.layout.length, results); });

@@ -1,8 +1,8 @@
 // Traversals along rows. A team takes a whole short row, or one split of a long one.
 //
 // Tuning: kPack and kAccess (pack.cuh), kBatch packs in a batch, and kSlice (steps.cuh). For a reduction also
-// kThreads in a block, kRunBatches in a run if a thread takes several, and whether the kernel kMerges the
-// parts of its rows.
+// kThreads in a block, kMostRuns of kRunBatches each, and kMergeLoads (merge.cuh), which is 0 unless the
+// kernel goes on to merge the parts of its rows.
 #pragma once
 
 #include "cuda/merge.cuh"
@@ -13,8 +13,8 @@ namespace vc {
 struct RowPlan {
   int log2_team, packs_per_split;
   int64_t splits;
-  unsigned blocks_per_group;  // with kMerges: the blocks that read the rows of one group of `merge`
-  MergePlan merge;            // without kMerges, only its tree is used
+  unsigned blocks_per_group;  // in a kernel that merges: the blocks that read the rows of one group of `merge`
+  MergePlan merge;            // in any other, only its tree is used
 };
 
 // One team's share of a line, in packs of P. `All` has the types of the inputs and then of any outputs.
@@ -103,7 +103,7 @@ VC_INLINE void reduce_rows(const Job<Pass, RowPlan>& job) {
   typename Pass::State state[1] = {pass.identity()};
   const auto row = pass.row(walk.exists() ? row_of(job.layout, walk.line) : 0);
   if (walk.exists() && !is_skipped(row)) {
-    constexpr int kRun = Tuning::kRunBatches;
+    constexpr int kRun = Tuning::kMostRuns > 1 ? Tuning::kRunBatches : 0;
     const Runs<Pass, 1, Tuning::kThreads> runs(
         pass, kRun && plan.packs_per_split > kRun * Tuning::kBatch << plan.log2_team);
     walk.template each_batch<Tuning::kBatch, kRun>(
@@ -116,7 +116,7 @@ VC_INLINE void reduce_rows(const Job<Pass, RowPlan>& job) {
     add_once(pass, state[0], row, [&](int64_t column) { return walk.element(job.tensors, column); });
   }
   const int64_t part = walk.split * job.layout.lines + walk.line;
-  if constexpr (Tuning::kMerges) {
+  if constexpr (Tuning::kMergeLoads > 0) {
     if (has_state) store_fields(job.workspace.part_states, part, state);
     const unsigned group = blockIdx.x / plan.blocks_per_group;
     const unsigned blocks = min(plan.blocks_per_group, gridDim.x - group * plan.blocks_per_group);

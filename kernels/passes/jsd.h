@@ -11,7 +11,7 @@ namespace vc {
 struct Mixture {
   Optional<const uint8_t> mask;
   Temperature temperature;
-  const float* kl_saved;
+  const float* kl_logits_saved;
   float share_p, share_q;  // beta and 1 - beta, rounded so that they add up to 1, and equal rows give just 0
   float lowest_logit;      // relative to the maximum: it has weight 0, and keeps the logarithms finite
 };
@@ -21,7 +21,7 @@ struct JsdRow : MaskedRow {
 };
 
 VC_INLINE JsdRow jsd_row(const Mixture& mixture, RowIndex index) {
-  const auto kl = fetch_fields<KlSaved>(mixture.kl_saved, index);
+  const auto kl = fetch_fields<KlSaved>(mixture.kl_logits_saved, index);
   return {{masked_row(mixture.mask, index).skipped, kl.row_status},
           {kl.max_p, kl.max_q},
           {log(kl.sum_p) * -kLog2e, log(kl.sum_q) * -kLog2e}};

@@ -140,7 +140,7 @@ VC_INLINE void kl_gradients(const Pass& pass, const Real (&input)[N], const Real
 struct KlSumGradientParams {
   KlForm form;
   bool needs_grad_input, needs_grad_target;
-  float inverse_divisor;
+  float term_divisor;
   PerRow grad_loss;
 };
 
@@ -151,7 +151,7 @@ struct KlSumGradient : KlPointwise<KlSumGradientParams, X, T> {
     Real factor;
   };
 
-  VC_INLINE Row row(RowIndex index) const { return {fetch(this->grad_loss, index) * this->inverse_divisor}; }
+  VC_INLINE Row row(RowIndex index) const { return {fetch(this->grad_loss, index) / this->term_divisor}; }
 
   template <int N>
   VC_INLINE void apply(const Row& row, const Real (&x)[2][N], Real (&grad)[2][N]) const {

@@ -1,103 +1,80 @@
-"""Runs the kernels on one rank's tensors. Nothing here knows about ranks or autograd.
+"""Runs passes on one rank's tensors. Nothing here knows about ranks or autograd.
 
-A kernel has one reduction and any number of maps. The inputs of a pass share one shape and may have any
-strides. A *row* is what is left when `dims` are reduced. `row_data` are tensors with one entry for each
-row, and `options` are numbers; the kernel's header says what they mean.
+A request (`Reduction` or `Map`) names a pass and what is wanted of it. The inputs of a pass share one shape
+and may have any strides. Its parameters go by the names that its header in kernels/passes/ gives them.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from vcollect._backend import build, eager, native, operators, shortcuts
-from vcollect._backend.kernels import KERNELS, Options, RowData, Tensors, state_dtype
+from vcollect import _build
+from vcollect._backend import eager, native, operators, plans, selection
 from vcollect._backend.layout import result_shape
-from vcollect._backend.selection import backend_name
+from vcollect._backend.native.catalog import all_units, backend_name, probe_unit
+from vcollect._backend.native.read_all import read_all
+from vcollect._backend.passes import Params, Tensors, state_dtype
+from vcollect._backend.plain.totals import average, totals_of
+from vcollect._backend.requests import Map, Reduction, Results
 from vcollect._tracing import needs_dispatcher
 
 __all__ = [
-    "KERNELS",
+    "Map",
+    "Params",
+    "Planned",
+    "Reduction",
+    "Results",
+    "Tensors",
+    "all_units",
+    "average",
     "backend_name",
-    "map",
+    "forget",
     "merge",
+    "plan",
+    "plans",
+    "probe_unit",
     "read_all",
-    "reduce",
     "result_shape",
-    "shortcuts",
+    "run",
     "state_dtype",
+    "totals_of",
 ]
 
 
-def reduce(
-    kernel: str,
-    inputs: tuple[torch.Tensor, ...],
-    dims: tuple[int, ...],
-    *,
-    row_data: RowData = (),
-    options: Options = (),
-    dtype: torch.dtype | None = None,
-    keep_state: bool = False,
-    brief: bool = False,
-    to_sum: bool = False,
-) -> tuple[Any, Any]:
-    """Reads the inputs once, and returns `(value, state)`.
-
-    The finished value is [*rows], or [values, *rows] for a kernel with several; it is None unless `dtype` is
-    given. The state is [*rows, fields]; it is None unless `keep_state` is set. With `brief` it has
-    only the kernel's `brief_fields`. With `to_sum`, the value may be [values, fewer] with the same sums.
-    """
-    if needs_dispatcher(_with_row_data(inputs, row_data)):
-        return operators.reduce(kernel, inputs, dims, row_data, options, dtype, keep_state, brief)
-    return eager.reduce(kernel, inputs, dims, row_data, options, dtype, keep_state, brief, to_sum)
+def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
+    """Runs a pass. A reduction returns its `Results` by name, and a map the list of its outputs."""
+    if needs_dispatcher((*inputs, *params.values())):
+        return operators.run(request, inputs, params)
+    return eager.run(request, inputs, params)
 
 
 def merge(
-    kernel: str,
-    states: torch.Tensor,
-    inputs: Tensors,
-    *,
-    options: Options = (),
-    dtype: torch.dtype | None = None,
-) -> tuple[Any, torch.Tensor]:
-    """Merges states [parts, *rows, fields] in a fixed order, and returns `(value, state)` as `reduce` does.
-
-    The dtypes of `inputs` choose the library, so that a merge builds none of its own.
-    """
-    run = operators.merge if needs_dispatcher((states,)) else eager.merge
-    value, state = run(kernel, states, tuple(x.dtype for x in inputs), options, dtype)
-    assert state is not None
-    return value, state
+    name: str, states: torch.Tensor, params: Params, results: tuple[str, ...], dtype: torch.dtype | None = None
+) -> Results:
+    """Merges states [parts, *rows, fields] of the reduction `name`, in a fixed order."""
+    request = Reduction(name, (0, states.ndim - 1), results, dtype, merges=True)
+    return run(request, (states.contiguous(),), params)
 
 
-def map(
-    kernel: str,
-    name: str,
-    inputs: tuple[torch.Tensor, ...],
-    dtypes: Sequence[torch.dtype | None],
-    dims: tuple[int, ...],
-    *,
-    row_data: RowData = (),
-    options: Options = (),
-    width: int | None = None,
-    overwrite: bool = False,
-) -> list[Any]:
-    """Runs the map `name`, and returns its outputs in `dtypes`. One whose dtype is None is not computed.
+class Planned(NamedTuple):
+    """A request that an operation keeps in its own plan. Its `run` is the package's, but finds nothing anew."""
 
-    With `width`, only that much of each last dimension is read, and the rest of each output is 0. With
-    `overwrite`, an output may take the memory of the input in its position, which has its dtype.
-    """
-    if needs_dispatcher(_with_row_data(inputs, row_data)):
-        return operators.map(kernel, name, inputs, dtypes, dims, row_data, options, width)
-    return eager.map(kernel, name, inputs, dtypes, dims, row_data, options, width, overwrite)
+    request: Reduction | Map
+    native: Callable[[Tensors, Params], Any] | None = None
+
+    def run(self, inputs: Tensors, params: Params) -> Any:
+        return run(self.request, inputs, params) if self.native is None else self.native(inputs, params)
 
 
-def read_all(tensor: torch.Tensor) -> None:
-    """Reads a freshly allocated tensor once and computes nothing: the limit for any reduction."""
-    floats = tensor.view(-1).view(torch.float32)
-    library = build.load("read_all", (torch.float32,), floats.device)
-    native.flat_plan(library, floats).run((floats,), (), (), floats.new_empty(()))
+def plan(request: Reduction | Map, inputs: Tensors | None) -> Planned:
+    """Plans a request for untraced calls whose inputs have the `plans.key_of` these, or for None, for any."""
+    found = None if inputs is None else native.plan(request, inputs)
+    return Planned(request, None if found is None else found.run)
 
 
-def _with_row_data(inputs: Tensors, row_data: RowData) -> tuple[torch.Tensor, ...]:
-    return (*inputs, *[data for data in row_data if data is not None])
+def forget() -> None:
+    """Drops every plan and loaded kernel, so that the next call builds or finds its own again."""
+    plans.forget()
+    selection.forget()
+    _build.forget()

@@ -1,13 +1,24 @@
-"""Turns shapes and strides into the `vc_layout` of kernels/abi.h."""
+"""Reduces shapes and strides to the few loops that a traversal needs: the `Layout` of kernels/job.h."""
 
 import math
-import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-MAX_DIMS = 8
-MAX_TENSORS = 5
-_LAYOUT = struct.Struct(f"{5 + MAX_DIMS + MAX_TENSORS * (2 + MAX_DIMS)}q")
+
+class Strides(NamedTuple):
+    step: int
+    column: int
+    line: tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    lines: int
+    length: int
+    columns: int
+    rows: int
+    ndim: int
+    size: tuple[int, ...]
+    strides: tuple[Strides, ...]
 
 
 class _Dim(NamedTuple):
@@ -17,15 +28,15 @@ class _Dim(NamedTuple):
 
 def result_shape(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, ...]:
     """The shape that is left when `dims` are reduced."""
-    return tuple(size for dim, size in enumerate(shape) if dim not in dims)
+    return tuple([size for dim, size in enumerate(shape) if dim not in dims])
 
 
 def describe(
     shape: Sequence[int], strides: Sequence[Sequence[int]], dims: Sequence[int], *, columns: bool
-) -> bytes | None:
-    """The layout for reducing `dims` of tensors with one shape, or None if it takes too many dimensions.
+) -> Layout:
+    """The layout for reducing `dims` of tensors with one shape.
 
-    `columns` says whether the kernel has the column traversal.
+    `columns` says whether the pass has the column traversal.
     """
     single = _Dim(1, (1,) * len(strides))
     every = [_Dim(size, tuple(s[dim] for s in strides)) for dim, size in enumerate(shape)]
@@ -41,17 +52,18 @@ def describe(
     if columns and kept and along.size and (along.size == 1 or _spacing(kept[-1]) < _spacing(along)):
         across = kept.pop()
     lines = [*reversed(kept), *reversed(reduced)] or [_Dim(1, (0,) * len(strides))]
-    if len(lines) > MAX_DIMS:
-        return None
-
-    def padded(values: list[int]) -> list[int]:
-        return values + [0] * (MAX_DIMS - len(values))
-
-    fields = [math.prod(d.size for d in lines), along.size, across.size, rows, len(lines)]
-    fields += padded([d.size for d in lines])
-    for t in range(len(strides)):
-        fields += [along.strides[t], across.strides[t], *padded([d.strides[t] for d in lines])]
-    return _LAYOUT.pack(*fields, *[0] * ((MAX_TENSORS - len(strides)) * (2 + MAX_DIMS)))
+    return Layout(
+        lines=math.prod(d.size for d in lines),
+        length=along.size,
+        columns=across.size,
+        rows=rows,
+        ndim=len(lines),
+        size=tuple(d.size for d in lines),
+        strides=tuple(
+            Strides(along.strides[t], across.strides[t], tuple(d.strides[t] for d in lines))
+            for t in range(len(strides))
+        ),
+    )
 
 
 def _spacing(dim: _Dim) -> int:

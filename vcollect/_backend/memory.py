@@ -6,36 +6,25 @@ have no memory. A view of raw bytes may start between two elements.
 
 import torch
 
-from vcollect._backend.kernels import RowData, Tensors
 
-
-def is_readable(x: torch.Tensor) -> bool:
-    """Whether a kernel can read x as it is."""
-    return _has_memory(x) and x.data_ptr() % x.element_size() == 0 and not x.is_neg()
+def address(x: torch.Tensor) -> int | None:
+    """Where a kernel finds x, or None if it cannot read x as it is."""
+    pointer, size = x.data_ptr(), x.itemsize
+    # Where the storage has no memory, the pointer of a view is its bare offset, which need not be 0.
+    if pointer > x.storage_offset() * size and not pointer % size and not x.is_neg():
+        return pointer
+    return None if x.numel() or x.is_meta else 0
 
 
 def readable(x: torch.Tensor) -> torch.Tensor:
     """x itself if a kernel can read it, and otherwise a copy that it can."""
-    if is_readable(x) or x.is_meta or not x.numel():
+    if address(x) is not None or x.is_meta:
         return x
     if x._is_zerotensor():
         return torch.zeros_like(x)
-    if not _has_memory(x):
+    if x.data_ptr() <= x.storage_offset() * x.itemsize:
         raise RuntimeError(
             f"a tensor of shape {tuple(x.shape)} has no memory: its storage has been freed, as FSDP does "
             "with a parameter outside the forward and backward of its module"
         )
     return x.clone()
-
-
-def operands(inputs: Tensors, row_data: RowData) -> tuple[Tensors, RowData]:
-    """The tensors of a pass, readable. Kernels get no strides for row data, so that is contiguous too."""
-    return (
-        [readable(x) for x in inputs],
-        [None if x is None else readable(x).contiguous() for x in row_data],
-    )
-
-
-def _has_memory(x: torch.Tensor) -> bool:
-    # Where the storage has none, the pointer of a view is its bare offset, which need not be 0.
-    return x.data_ptr() > x.storage_offset() * x.element_size()

@@ -1,155 +1,100 @@
 """The passes as torch operators, for torch.compile and whatever else watches the dispatcher.
 
-A schema has no optional results and no lists of optional dtypes. So an operator returns only the results that
-were asked for, and dtypes cross as their positions in `_DTYPES`.
+A schema has no dicts. So the parameters cross as one list for each kind, beside a string of their names, and
+an operator returns a list of only the results that were asked for.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from vcollect._backend import eager
-from vcollect._backend.kernels import NATIVE_DTYPES, Options, Reduced, RowData, Tensors, state_dtype
-from vcollect._backend.layout import result_shape
+from vcollect._backend.passes import TYPE_NAMES, Params, Tensors
+from vcollect._backend.requests import Map, Reduction, allocate_outputs, allocate_results
 
-_DTYPES = (None, *NATIVE_DTYPES, torch.float64)
-
-
-def reduce(
-    kernel: str,
-    inputs: Tensors,
-    dims: tuple[int, ...],
-    row_data: RowData,
-    options: Options,
-    dtype: torch.dtype | None,
-    keep_state: bool,
-    brief: bool,
-) -> Reduced:
-    results = torch.ops.vcollect.reduce(
-        kernel, list(inputs), list(dims), list(row_data), list(options), dtype, keep_state, brief
-    )
-    return None if dtype is None else results[0], results[-1] if keep_state else None
+_DTYPES = (None, *TYPE_NAMES, torch.float64)
+"""A schema has no lists of optional dtypes either, so those cross as their positions here."""
 
 
-def merge(
-    kernel: str,
-    states: torch.Tensor,
-    input_dtypes: tuple[torch.dtype, ...],
-    options: Options,
-    dtype: torch.dtype | None,
-) -> Reduced:
-    codes = [_DTYPES.index(input_dtype) for input_dtype in input_dtypes]
-    results = torch.ops.vcollect.merge(kernel, states, codes, list(options), dtype)
-    return None if dtype is None else results[0], results[-1]
+def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
+    common = request.name, list(inputs), list(request.dims), request.transform
+    if isinstance(request, Reduction):
+        wanted = " ".join(request.results), request.dtype, request.merges
+        results = torch.ops.vcollect.run_reduction(*common, *wanted, *_flatten(params))
+        return {name: results[index] for index, name in enumerate(request.results)}
+    codes = [_DTYPES.index(dtype) for dtype in request.dtypes]
+    outputs = list(torch.ops.vcollect.run_map(*common, codes, request.width, *_flatten(params)))
+    return [None if dtype is None else outputs.pop(0) for dtype in request.dtypes]
 
 
-def map(
-    kernel: str,
+def _flatten(params: Params) -> tuple[str, list[torch.Tensor | None], list[int], list[float]]:
+    tensors = {name: x for name, x in params.items() if x is None or isinstance(x, torch.Tensor)}
+    floats = {name: x for name, x in params.items() if isinstance(x, float)}
+    integers = {name: x + 0 for name, x in params.items() if name not in tensors and name not in floats}
+    names = " ".join([*tensors, *integers, *floats])
+    return names, list(tensors.values()), list(integers.values()), list(floats.values())
+
+
+def _params(names: str, tensors: Sequence[object], integers: Sequence[int], floats: Sequence[float]) -> Params:
+    return dict(zip(names.split(), [*tensors, *integers, *floats], strict=True))
+
+
+def _reduction(
     name: str,
-    inputs: Tensors,
-    dtypes: Sequence[torch.dtype | None],
-    dims: tuple[int, ...],
-    row_data: RowData,
-    options: Options,
-    width: int | None,
-) -> list[torch.Tensor | None]:
-    codes = [_DTYPES.index(dtype) for dtype in dtypes]
-    results = list(
-        torch.ops.vcollect.map(
-            kernel, name, list(inputs), codes, list(dims), list(row_data), list(options), width
-        )
-    )
-    return [None if dtype is None else results.pop(0) for dtype in dtypes]
-
-
-def _present(results: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
-    return [result for result in results if result is not None]
-
-
-def _decode(codes: Sequence[int]) -> tuple:
-    return tuple(_DTYPES[code] for code in codes)
-
-
-def _reduce(
-    kernel: str,
-    inputs: Tensors,
+    inputs: Sequence[torch.Tensor],
     dims: Sequence[int],
-    row_data: RowData,
-    options: Options,
+    transform: str | None,
+    results: str,
     dtype: torch.dtype | None,
-    keep_state: bool,
-    brief: bool = False,
-) -> list[torch.Tensor]:
-    return _present(eager.reduce(kernel, inputs, tuple(dims), row_data, options, dtype, keep_state, brief))
-
-
-def _fake_reduce(
-    kernel: str,
-    inputs: Tensors,
-    dims: Sequence[int],
-    row_data: RowData,
-    options: Options,
-    dtype: torch.dtype | None,
-    keep_state: bool,
-    brief: bool = False,
-) -> list[torch.Tensor]:
-    state = state_dtype(*[x.dtype for x in inputs]) if keep_state else None
-    return _present(
-        eager.allocate(kernel, inputs[0], result_shape(inputs[0].shape, dims), dtype, state, brief)
-    )
-
-
-def _merge(
-    kernel: str, states: torch.Tensor, codes: Sequence[int], options: Options, dtype: torch.dtype | None
-) -> list[torch.Tensor]:
-    return _present(eager.merge(kernel, states, _decode(codes), options, dtype))
-
-
-def _fake_merge(
-    kernel: str, states: torch.Tensor, codes: Sequence[int], options: Options, dtype: torch.dtype | None
-) -> list[torch.Tensor]:
-    return _present(eager.allocate(kernel, states, states.shape[1:-1], dtype, states.dtype))
+    merges: bool,
+    *params: Any,
+) -> tuple[Reduction, Tensors, Params]:
+    request = Reduction(name, tuple(dims), tuple(results.split()), dtype, transform, merges)
+    return request, tuple(inputs), _params(*params)
 
 
 def _map(
-    kernel: str,
     name: str,
-    inputs: Tensors,
-    codes: Sequence[int],
+    inputs: Sequence[torch.Tensor],
     dims: Sequence[int],
-    row_data: RowData,
-    options: Options,
+    transform: str | None,
+    codes: Sequence[int],
     width: int | None,
-) -> list[torch.Tensor]:
-    return _present(eager.map(kernel, name, inputs, _decode(codes), tuple(dims), row_data, options, width))
+    *params: Any,
+) -> tuple[Map, Tensors, Params]:
+    request = Map(name, tuple(dims), tuple(_DTYPES[code] for code in codes), transform, width)
+    return request, tuple(inputs), _params(*params)
 
 
-def _fake_map(
-    kernel: str, name: str, inputs: Tensors, codes: Sequence[int], *_: object
-) -> list[torch.Tensor]:
-    return _present(eager.allocate_outputs(inputs, _decode(codes)))
+def _run_reduction(*arguments: Any) -> list[torch.Tensor]:
+    request, inputs, params = _reduction(*arguments)
+    results = eager.run(request, inputs, params)
+    return [results[name] for name in request.results]
 
+
+def _fake_reduction(*arguments: Any) -> list[torch.Tensor]:
+    return list(allocate_results(*_reduction(*arguments)[:2]).values())
+
+
+def _run_map(*arguments: Any) -> list[torch.Tensor]:
+    return [x for x in eager.run(*_map(*arguments)) if x is not None]
+
+
+def _fake_map(*arguments: Any) -> list[torch.Tensor]:
+    return [x for x in allocate_outputs(*_map(*arguments)[:2]) if x is not None]
+
+
+_COMMON = "str name, Tensor[] inputs, int[] dims, str? transform"
+_PARAMS = "str param_names, Tensor?[] tensors, SymInt[] integers, float[] floats"
 
 _library = torch.library.Library("vcollect", "DEF")
-for _schema, _real, _fake in (
-    (
-        "reduce(str kernel, Tensor[] inputs, int[] dims, Tensor?[] row_data, Scalar[] options,"
-        " ScalarType? dtype, bool keep_state, bool brief=False)",
-        _reduce,
-        _fake_reduce,
-    ),
-    (
-        "merge(str kernel, Tensor states, int[] input_dtypes, Scalar[] options, ScalarType? dtype)",
-        _merge,
-        _fake_merge,
-    ),
-    (
-        "map(str kernel, str name, Tensor[] inputs, int[] dtypes, int[] dims, Tensor?[] row_data,"
-        " Scalar[] options, SymInt? width)",
-        _map,
-        _fake_map,
-    ),
+for _name, _wanted, _real, _fake in (
+    ("run_reduction", "str results, ScalarType? dtype, bool merges", _run_reduction, _fake_reduction),
+    ("run_map", "int[] dtypes, SymInt? width", _run_map, _fake_map),
 ):
-    _name = _library.define(f"{_schema} -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+    _library.define(
+        f"{_name}({_COMMON}, {_wanted}, {_PARAMS}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,)
+    )
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"vcollect::{_name}", _fake, lib=_library)

@@ -1,13 +1,13 @@
-"""Decides between a native library and the plain-torch backend."""
+"""Decides between native code and the plain-torch backend."""
 
 import ctypes
 import functools
-import os
 
 import torch
 
-from vcollect._backend import build
-from vcollect._backend.kernels import NATIVE_DTYPES
+from vcollect import _build
+from vcollect._backend import driver
+from vcollect._environment import variable
 from vcollect._warnings import FallbackWarning, warn_once
 
 _fell_back: set[str] = set()
@@ -15,27 +15,27 @@ _fell_back: set[str] = set()
 
 def setting() -> str | None:
     """The value of VCOLLECT_BACKEND."""
-    try:
-        # `os.environ.get` raises and catches a KeyError for an unset name, which is a tenth of a small call.
-        value = os.environ._data.get(b"VCOLLECT_BACKEND")  # type: ignore[attr-defined]
-    except AttributeError:
-        return os.environ.get("VCOLLECT_BACKEND")
-    return None if value is None else os.fsdecode(value)
+    return variable(b"VCOLLECT_BACKEND")
+
+
+def is_native(device: torch.device, choice: str | None) -> bool:
+    """Whether to try native code on `device`. `choice` is the `setting()`."""
+    if choice not in (None, "", "native", "torch"):
+        raise ValueError(f"VCOLLECT_BACKEND is {choice!r}; expected 'native', 'torch' or nothing")
+    return choice != "torch" and (device.type == "cpu" or (device.type == "cuda" and not torch.version.hip))
 
 
 @functools.cache
-def library(
-    kernel: str, dtypes: tuple[torch.dtype, ...], device: torch.device, choice: str | None
-) -> ctypes.CDLL | None:
-    """The native library for these inputs, or None for plain torch. `choice` is the `setting()`."""
-    if choice not in (None, "", "native", "torch"):
-        raise ValueError(f"VCOLLECT_BACKEND is {choice!r}; expected 'native', 'torch' or nothing")
-    has_kernels = device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
-    if choice == "torch" or not has_kernels or any(dtype not in NATIVE_DTYPES for dtype in dtypes):
+def load(unit: _build.Unit, device: torch.device, choice: str | None) -> ctypes.CDLL | ctypes.c_void_p | None:
+    """A CPU unit's library, or a CUDA unit's function. It is None where plain torch has to serve."""
+    if not is_native(device, choice):
         return None
     try:
-        return build.load(kernel, dtypes, device)
-    except build.BuildError as error:
+        target = _build.Target.of(device)
+        if not target.is_cuda:
+            return _build.load_library(unit, target)
+        return driver.load_function(_build.load_cubin(unit, target), function_name(unit.name), device.index)
+    except _build.BuildError as error:
         if choice == "native":
             raise
         if device.type not in _fell_back:
@@ -45,11 +45,16 @@ def library(
         return None
 
 
-def backend_name(device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
-    """What serves such an input: "cuda", "cpu" or "torch". Builds a library to find out.
+def function_name(unit_name: str) -> str:
+    """The name of the function that a unit defines, which is what a profiler shows."""
+    return "vcollect_" + unit_name.replace("-", "_")
 
-    It is "torch" too once any other library has failed to build for such a device.
-    """
-    device = torch.empty(0, device=device).device
-    missing = library("logsumexp", (dtype,), device, setting()) is None
-    return "torch" if missing or (device.type in _fell_back and setting() != "native") else device.type
+
+def has_fallen_back(device: torch.device) -> bool:
+    """Whether any unit has failed to build for this kind of device."""
+    return device.type in _fell_back and setting() != "native"
+
+
+def forget() -> None:
+    load.cache_clear()
+    _fell_back.clear()

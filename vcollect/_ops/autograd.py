@@ -28,17 +28,26 @@ def is_recorded(*inputs: torch.Tensor | None) -> bool:
 def apply(
     function: type[torch.autograd.Function],
     inputs: Sequence[torch.Tensor | None],
-    *options: object,
-    without_gradient: Callable[[], Any] | None = None,
+    options: Sequence[object] = (),
+    without_gradient: Callable[..., Any] | None = None,
+    untraced: bool = False,
 ) -> Any:
     """Runs an operation as `function.apply(*inputs, *options)`, where only `inputs` are differentiable.
 
-    If no gradient is needed, `without_gradient()` gives the same result, and saves a third of a small call.
+    If no gradient is needed, `without_gradient` gives the same result from the same arguments, for less.
+    `untraced` is that of `planning.prepare`.
     """
     recorded = without_gradient is None or is_recorded(*inputs)
+    if untraced:
+        # `Function.apply` itself only adds support for transforms, in a tenth of the time of a small call.
+        run = super(torch.autograd.Function, function).apply if recorded else without_gradient
+        return run(*inputs, *options)  # type: ignore[misc]
     if _tracing.in_transform() or _tracing.in_forward_ad():
         _refuse_transforms(recorded, inputs)
-    result = function.apply(*inputs, *options) if without_gradient is None or recorded else without_gradient()
+    if without_gradient is None or recorded:
+        result = function.apply(*inputs, *options)
+    else:
+        result = without_gradient(*inputs, *options)
     if not _tracing.loses_backward():
         return result
     present = [x for x in inputs if x is not None]
@@ -111,11 +120,11 @@ def _single_and_dense(upstream: torch.Tensor) -> torch.Tensor:
     return upstream if upstream.layout is torch.strided else upstream.to_dense()
 
 
-def as_row_data(upstream: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
-    """An upstream gradient for a kernel, and its stride: 0 if it is one number, as after `.sum()`."""
+def per_row(upstream: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An upstream gradient as a kernel's `PerRow`: a single number if it is one, as after `.sum()`."""
     if upstream.numel() > 1 and not torch.compiler.is_compiling() and not any(upstream.stride()):
-        return upstream[(0,) * upstream.ndim].to(dtype), 0
-    return upstream.to(dtype), 1
+        upstream = upstream[(0,) * upstream.ndim]
+    return upstream if upstream.dtype is dtype else upstream.to(dtype)
 
 
 class _Final(torch.autograd.Function):

@@ -6,9 +6,9 @@ import torch
 
 from vcollect._ranks.sharding import Sharding
 
-from . import arguments
-from .class_arguments import Denominator, run
-from .class_loss import Loss
+from . import arguments, losses
+from .losses import Denominator, Loss
+from .losses.loss import temperature_params
 
 
 class TokenStats(NamedTuple):
@@ -44,30 +44,43 @@ def cross_entropy(
     Returns:
         The loss in float32, or in float64 if the logits are.
     """
-    return run(
+    return losses.compute(
         "cross_entropy",
-        lambda: cross_entropy_loss(ignore_index, label_smoothing),
-        {"logits": logits},
-        target,
-        reduction,
-        denominator,
-        sharding,
-    )[0]
+        cross_entropy_loss,
+        (ignore_index, label_smoothing),
+        (logits,),
+        ("logits",),
+        labels=target,
+        reduction=reduction,
+        denominator=denominator,
+        sharding=sharding,
+    )
 
 
-def cross_entropy_loss(ignore_index: int, label_smoothing: float) -> Loss:
-    """Checks the options of cross-entropy."""
-    smoothing = arguments.fraction("label_smoothing", label_smoothing)
-    ignored = arguments.integer("ignore_index", ignore_index)
-    return Loss("cross_entropy", ("cross_entropy",), option=smoothing, ignore_index=ignored)
+def cross_entropy_loss(dtype: torch.dtype, ignore_index: int, label_smoothing: float) -> Loss:
+    return _with_any_smoothing(dtype, ignore_index, arguments.fraction("label_smoothing", label_smoothing))
+
+
+def _with_any_smoothing(dtype: torch.dtype, ignore_index: int, label_smoothing: float) -> Loss:
+    options = {"label_smoothing": arguments.constant(label_smoothing), "ignore_index": _label(ignore_index)}
+    return Loss(("cross_entropy",), params=options, options=options)
+
+
+def _label(ignore_index: int) -> int:
+    ignore_index = arguments.integer("ignore_index", ignore_index)
+    if isinstance(ignore_index, int) and not torch.compiler.is_compiling() and not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index is {ignore_index}; expected a label, which fits an int64")
+    return ignore_index
 
 
 def cross_entropy_unbounded(
     logits: torch.Tensor, target: torch.Tensor, label_smoothing: float, sharding: Sharding | None
 ) -> torch.Tensor:
     """The loss of each row, with a smoothing that may exceed 1, as other conventions for it can."""
-    loss = cross_entropy_loss(-100, 0)._replace(option=arguments.constant(label_smoothing))
-    return run("cross_entropy", lambda: loss, {"logits": logits}, target, "none", None, sharding)[0]
+    options = -100, label_smoothing
+    return losses.compute(
+        "cross_entropy", _with_any_smoothing, options, (logits,), ("logits",), labels=target, sharding=sharding
+    )
 
 
 def token_stats(
@@ -89,9 +102,19 @@ def token_stats(
         ignore_index: A row with this label may hold NaN. Its results and gradient are 0.
         sharding: `vocab` splits the classes.
     """
+    options = temperature, ignore_index
+    return TokenStats(
+        *losses.compute(
+            "token_stats", _token_stats_loss, options, (logits,), ("logits",), labels=target, sharding=sharding
+        )
+    )
 
-    def loss() -> Loss:
-        ignored = arguments.integer("ignore_index", ignore_index)
-        return Loss("token_stats", ("token_stats",), arguments.temperature(temperature), ignore_index=ignored)
 
-    return TokenStats(*run("token_stats", loss, {"logits": logits}, target, "none", None, sharding))
+def _token_stats_loss(dtype: torch.dtype, temperature: float, ignore_index: int) -> Loss:
+    ignore_index, temperature = _label(ignore_index), arguments.temperature(temperature)
+    return Loss(
+        ("token_stats",),
+        params={**temperature_params(temperature), "ignore_index": ignore_index},
+        options={"temperature": temperature, "ignore_index": ignore_index},
+        upstream=("grad_logprob", "grad_entropy", "grad_logsumexp"),
+    )

@@ -1,12 +1,17 @@
 """KL and Jensen-Shannon divergence between a student's and a teacher's logits."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 
 from vcollect._ranks.sharding import Sharding
 
-from . import arguments
-from .class_arguments import Denominator, run
-from .class_loss import Loss
+from . import arguments, losses
+from .losses import Denominator, Loss
+from .losses.loss import temperature_params
+
+T = TypeVar("T")
 
 
 def kl_div_with_logits(
@@ -38,16 +43,16 @@ def kl_div_with_logits(
     Returns:
         The loss in float32, or in float64 if an input is. It is never negative.
     """
-    logits = {"student": student, "teacher": teacher}
-    return run(
+    return losses.compute(
         "kl_div_with_logits",
-        lambda: kl_loss(temperature, reverse),
-        logits,
-        mask,
-        reduction,
-        denominator,
-        sharding,
-    )[0]
+        kl_loss,
+        (temperature, reverse),
+        *p_and_q(student, teacher, reverse is True),
+        mask=mask,
+        reduction=reduction,
+        denominator=denominator,
+        sharding=sharding,
+    )
 
 
 def jsd_with_logits(
@@ -66,20 +71,46 @@ def jsd_with_logits(
     `beta=0` means KL(teacher ‖ student), and `beta=1` the reverse. Between them the logits are read
     twice, with two collectives. The other arguments are those of `kl_div_with_logits`.
     """
-    logits = {"student": student, "teacher": teacher}
-    return run(
-        "jsd_with_logits", lambda: jsd_loss(temperature, beta), logits, mask, reduction, denominator, sharding
-    )[0]
+    return losses.compute(
+        "jsd_with_logits",
+        _jsd_loss,
+        (temperature, beta),
+        *p_and_q(student, teacher, isinstance(beta, (int, float, np.number)) and bool(beta == 1)),
+        mask=mask,
+        reduction=reduction,
+        denominator=denominator,
+        sharding=sharding,
+    )
 
 
-def kl_loss(temperature: float, reverse: bool) -> Loss:
-    """Checks the options of KL. The kernels take first the side that weights the sum."""
+def p_and_q(student: T, teacher: T, reverse: bool) -> tuple[tuple[T, T], tuple[str, str]]:
+    """The two sides of KL(p ‖ q), and their names. From here to the kernel they stay in this order."""
+    if reverse:
+        return (student, teacher), ("student", "teacher")
+    return (teacher, student), ("teacher", "student")
+
+
+def kl_loss(dtype: torch.dtype, temperature: float, reverse: bool) -> Loss:
     arguments.flag("reverse", reverse)
-    return Loss("kl_div_with_logits", ("kl_logits",), arguments.temperature(temperature), swapped=not reverse)
+    temperature = arguments.temperature(temperature)
+    return Loss(("kl_logits",), temperature_params(temperature), {"temperature": temperature, "reverse": reverse})
 
 
-def jsd_loss(temperature: float, beta: float) -> Loss:
-    """Checks the options of JSD."""
-    beta = arguments.fraction("beta", beta)
-    stages = ("kl_logits",) if beta == 0 or beta == 1 else ("kl_logits", "jsd")
-    return Loss("jsd_with_logits", stages, arguments.temperature(temperature), beta, swapped=beta != 1)
+def _jsd_loss(dtype: torch.dtype, temperature: float, beta: float) -> Loss:
+    beta, temperature = arguments.fraction("beta", beta), arguments.temperature(temperature)
+    params, options = temperature_params(temperature), {"temperature": temperature, "beta": beta}
+    if beta == 0 or beta == 1:
+        return Loss(("kl_logits",), params, options)
+    share_p, share_q = _shares(beta, dtype)
+    mixture = {"share_p": share_p, "share_q": share_q, "lowest_logit": -1e4 / params["rate"]}
+    return Loss(("kl_logits", "jsd"), {**params, **mixture}, options)
+
+
+def _shares(beta: float, dtype: torch.dtype) -> tuple[float, float]:
+    """beta and 1 - beta, such that they still add up to 1 once they are rounded to `dtype`."""
+    small = min(beta, 1 - beta)
+    if dtype is torch.float32:
+        small = max(small, 1e-37)
+        scaled = small * (2**29 + 1)
+        small = scaled - (scaled - small)  # Veltkamp's rounding to 24 bits, in plain arithmetic for torch.compile
+    return (small, 1 - small) if beta < 0.5 else (1 - small, small)

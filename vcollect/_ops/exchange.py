@@ -7,18 +7,15 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect import _tracing
-from vcollect._backend.kernels import Options
 from vcollect._ranks import checks, collectives
 
 GATHER_LIMIT = 1 << 18
 """The most floats that a rank gathers in one step. Past that, bytes cost more than a second collective."""
 
 
-def raises_on_data(result: torch.Tensor) -> bool:
+def raises_on_data(like: torch.Tensor, checking: bool) -> bool:
     """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU."""
-    if checks.active():
-        return torch.compiler.is_compiling() or not _tracing.is_traced(result)
-    return result.device.type == "cpu" and not _tracing.is_traced(result)
+    return (checking or like.device.type == "cpu") and not _tracing.is_traced(like)
 
 
 def is_large(state: torch.Tensor, group: ProcessGroup) -> bool:
@@ -42,18 +39,17 @@ def merge_scattered(
 
 
 def merge_across(
-    kernel: str,
+    name: str,
     state: torch.Tensor,
-    x: torch.Tensor,
     group: ProcessGroup,
-    options: Options,
+    params: backend.Params,
+    results: tuple[str, ...],
     dtype: torch.dtype | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The finished value and the merged state, from each rank's `state` of its `x`."""
+) -> backend.Results:
+    """The results of the reduction `name` over whole rows, from each rank's `state` of its part."""
     if is_large(state, group):
-        states = merge_scattered(
-            state, group, lambda parts: backend.merge(kernel, parts, (x,), options=options)[1]
-        )[None]
+        merged = merge_scattered(state, group, lambda parts: backend.merge(name, parts, params, ("state",))["state"])
+        states = merged[None]
     else:
         states = collectives.gather(state, group)
-    return backend.merge(kernel, states, (x,), options=options, dtype=dtype)
+    return backend.merge(name, states, params, results, dtype)

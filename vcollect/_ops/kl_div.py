@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
-from vcollect._backend import shortcuts
 from vcollect._ranks import checks, collectives
 from vcollect._ranks.columns import Coverage
-from vcollect._ranks.sharding import Sharding
+from vcollect._ranks.sharding import Sharding, resolve
 
-from . import arguments, dtensors
+from . import arguments, dtensors, planning
 from .autograd import apply, first_order, save
 from .exchange import raises_on_data
-from .kl_div_arguments import Call, prepare, restore_padding
+from .kl_div_plan import Plan, facts, make_plan, restore_padding, views
+
+Mesh = tuple[ProcessGroup | None, ProcessGroup | None]
 
 
 def kl_div(
@@ -43,11 +45,6 @@ def kl_div(
     Returns:
         The loss in float32, or in float64 if an input is. A reduced one is the same on every rank.
     """
-    key = None
-    if sharding is None:
-        value, key = shortcuts.attempt(("kl_div", reduction, log_target, log_input), (input, target))
-        if value is not None:
-            return value
     if arguments.is_dtensor(input) or arguments.is_dtensor(target):
         split = dtensors.Split({"input": input, "target": target}, sharding, reduction, batch_dims=1)
         value = kl_div(
@@ -58,108 +55,96 @@ def kl_div(
             sharding=split.sharding,
         )
         return split.pointwise(value) if reduction == "none" else split.replicated(value)
-    x, t, call = prepare("kl_div", input, target, reduction, log_target, log_input, sharding)
-    value = apply(_KlDiv, (x, t), call, without_gradient=lambda: _forward(x, t, call)[0])
-    if key is not None and reduction != "none" and input.shape == target.shape:
-        shortcuts.remember(key, "kl_div", (x, t), call.dims, (log_input, log_target, call.divisor), value)
-    return restore_padding(value, call)
-
-
-def terms(input: torch.Tensor, target: torch.Tensor, call: Call) -> torch.Tensor:
-    options = (call.log_input, call.log_target)
-    return backend.map("kl_div", "terms", (input, target), (call.dtype,), call.dims, options=options)[0]
-
-
-def local_sum(input: torch.Tensor, target: torch.Tensor, call: Call, divisor: int = 1) -> torch.Tensor:
-    options = (call.log_input, call.log_target, divisor)
-    return backend.reduce("kl_div", (input, target), call.dims, options=options, dtype=call.dtype)[0]
+    mesh, placement = resolve(sharding)
+    options = reduction, log_target, log_input, placement
+    plan = planning.prepare(
+        "kl_div", mesh, make_plan, (input, target), options, lambda plan: facts(input, target, plan, placement)
+    )
+    value = apply(_KlDiv, views(input, target, plan, mesh[0]), (plan, mesh), _without_gradient, plan.untraced)
+    return restore_padding(value, plan)
 
 
 def sum_across(
-    total: torch.Tensor, call: Call, *, may_wait: bool = False
+    total: torch.Tensor, plan: Plan, mesh: Mesh, *, may_wait: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The loss from each rank's sum, and the global divisor, which is NaN if the shards do not fit."""
-    vocab, columns = call.vocab, call.columns
+    (vocab, batch), columns = mesh, plan.columns
     # After the sum and the divisor come the rows, and then each rank's start and width.
     slots = 0 if vocab is None else 1 if columns is None else 1 + 2 * vocab.size()
     sums = total.new_zeros(2 + slots, dtype=torch.float64)
     sums[0] = total
-    sums[1].fill_(call.divisor)
-    fault, raises = None, slots and (may_wait or raises_on_data(total))
+    sums[1].fill_(plan.divisor)
+    fault, raises = None, slots and (may_wait or raises_on_data(total, checks.active()))
     if vocab is not None:
-        sums[2].fill_(call.rows)
+        sums[2].fill_(plan.rows)
         if columns is not None:
             sums[3 + 2 * vocab.rank()].fill_(columns.start)
             sums[4 + 2 * vocab.rank()].fill_(columns.width)
         sums = collectives.total(sums, vocab)
-        fits = sums[2] == call.rows * vocab.size()
+        fits = sums[2] == plan.rows * vocab.size()
         fault = collectives.DIFFERENT_ROWS if raises and not fits else None
         if columns is not None:
             coverage = Coverage(sums[3::2], sums[4::2], columns, vocab)
-            fits, fault = fits & coverage.fits(), fault or (coverage.error() if raises else None)
+            fits, fault = fits & coverage.fits(), fault or (coverage.coverage_error() if raises else None)
         sums = torch.where(fits, sums[:2], torch.nan)
-    if call.batch is not None:
-        sums = collectives.total(sums, call.batch)
+    if batch is not None:
+        sums = collectives.total(sums, batch)
     if raises and sums[1].isnan():
         raise ValueError(fault or "on another rank of batch, the shards do not tile or differ in their rows")
-    divisor = sums[1] * 0 + 1 if call.reduction == "sum" else sums[1]
-    return (sums[0] / divisor).to(call.dtype), divisor
+    divisor = sums[1] * 0 + 1 if plan.reduction == "sum" else sums[1]
+    return (sums[0] / divisor).to(plan.dtype), divisor
 
 
-def check_coverage(call: Call, device: torch.device, *, may_wait: bool = False) -> torch.Tensor | None:
+def check_coverage(plan: Plan, mesh: Mesh, device: torch.device, *, may_wait: bool = False) -> torch.Tensor | None:
     """For pointwise terms: 1, or NaN if the shards do not tile. None if their columns do not matter."""
-    if call.vocab is None or call.columns is None:
+    vocab, batch = mesh
+    if vocab is None or plan.columns is None:
         return None
-    columns_only = call._replace(reduction="sum", batch=call.batch if checks.active() else None)
-    return sum_across(torch.zeros((), device=device), columns_only, may_wait=may_wait)[1]
+    nothing, mesh = torch.zeros((), device=device), (vocab, batch if checks.active() else None)
+    return sum_across(nothing, plan._replace(reduction="sum"), mesh, may_wait=may_wait)[1]
 
 
 def _forward(
-    input: torch.Tensor, target: torch.Tensor, call: Call
+    input: torch.Tensor, target: torch.Tensor, plan: Plan, mesh: Mesh
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The value, and the divisor if only the device knows it."""
-    if call.reduction == "none":
-        value, tiled = terms(input, target, call), check_coverage(call, input.device)
-        return value if tiled is None else value.mul_(tiled), tiled
-    if call.vocab is None and call.batch is None:
-        return local_sum(input, target, call, call.divisor), None
-    return sum_across(local_sum(input, target, call), call)
+    results = plan.read.run((input, target), plan.params)
+    if plan.reduction == "none":
+        covered = check_coverage(plan, mesh, input.device)
+        return results[0] if covered is None else results[0].mul_(covered), covered
+    if mesh[0] is None and mesh[1] is None:
+        return results["values"], None
+    return sum_across(results["values"], plan, mesh)
+
+
+def _without_gradient(input: torch.Tensor, target: torch.Tensor, plan: Plan, mesh: Mesh) -> torch.Tensor:
+    return _forward(input, target, plan, mesh)[0]
 
 
 class _KlDiv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: torch.Tensor, target: torch.Tensor, call: Call) -> torch.Tensor:
-        value, divisor = _forward(input, target, call)
+    def forward(ctx: Any, input: torch.Tensor, target: torch.Tensor, plan: Plan, mesh: Mesh) -> torch.Tensor:
+        value, divisor = _forward(input, target, plan, mesh)
         save(ctx, input, target, divisor)
-        ctx.call = call
-        ctx.checked = () if call.reduction == "none" else checks.mesh_to_check(call.vocab, call.batch)
+        ctx.plan = plan
+        ctx.checked = () if plan.reduction == "none" else checks.mesh_to_check(*mesh)
         return value
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[Any, ...]:
         input, target, global_divisor = saved
-        call: Call = ctx.call
+        plan: Plan = ctx.plan
         checks.same_upstream("kl_div", ctx.checked, upstream)
-        dtypes = [
-            x.dtype if needed else None
-            for x, needed in zip((input, target), ctx.needs_input_grad[:2], strict=True)
-        ]
-        divisor = call.divisor
         if global_divisor is not None:
-            upstream, divisor = (upstream / global_divisor * call.gradient_scale).to(call.dtype), 1
-        options = (call.log_input, call.log_target, divisor)
-        if call.reduction == "none":
-            inputs = (input, target, upstream)
-            gradients = backend.map("kl_div", "terms_gradient", inputs, dtypes, call.dims, options=options)
+            upstream = (upstream / global_divisor * plan.gradient_scale).to(plan.dtype)
+        needs_input, needs_target = ctx.needs_input_grad[:2]
+        dims = plan.read.request.dims
+        dtypes = input.dtype if needs_input else None, target.dtype if needs_target else None
+        params = {**plan.params, "needs_grad_input": needs_input, "needs_grad_target": needs_target}
+        if plan.reduction == "none":
+            grads = backend.run(backend.Map("kl_div.terms_gradient", dims, dtypes), (input, target, upstream), params)
         else:
-            gradients = backend.map(
-                "kl_div",
-                "gradient",
-                (input, target),
-                dtypes,
-                call.dims,
-                row_data=(upstream,),
-                options=options,
-            )
-        return *gradients, None
+            params["grad_loss"] = upstream
+            grads = backend.run(backend.Map("kl_div.gradient", dims, dtypes), (input, target), params)
+        return *grads, None, None

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from vcollect._ranks.sharding import Sharding
+from vcollect import _backend as backend
+from vcollect._ranks import checks
+from vcollect._ranks.sharding import Sharding, resolve
 
 from . import kl_div
 from .autograd import is_recorded
-from .kl_div_arguments import prepare, restore_padding
+from .kl_div_plan import Plan, facts, make_plan, request_for, restore_padding, views
 
 _CHUNK_BYTES = 16 << 20  # of each input; a copy of this size runs at the full rate of the bus
 _SLOTS = 3  # chunks on the GPU at once
@@ -45,32 +47,31 @@ def kl_div_from_host(
     Returns:
         The result on the CPU, complete, so the inputs may be reused at once.
     """
-    input, target, call = prepare(
-        "kl_div_from_host",
-        input,
-        target,
-        reduction,
-        log_target,
-        log_input,
-        sharding,
-        lambda: _check(input, target, device),
-    )
+    mesh, placement = resolve(sharding)
+
+    def check() -> Plan:
+        _check(input, target, device)
+        return make_plan(False, input, target, reduction, log_target, log_input, placement)
+
+    plan = checks.validate("kl_div_from_host", mesh, input, check, lambda plan: facts(input, target, plan, placement))
+    input, target = views(input, target, plan, mesh[0])
+    params = {**plan.params, "term_divisor": 1}
     gpu = torch.device(device)
-    result = torch.empty_like(input, dtype=call.dtype) if reduction == "none" else None
+    result = torch.empty_like(input, dtype=plan.dtype) if reduction == "none" else None
     total = torch.zeros((), dtype=torch.float64, device=gpu)
     # In the order of memory, a chunk of a dense tensor is one run of bytes.
     order = sorted(range(input.ndim), key=lambda dim: -max(input.stride()[dim], target.stride()[dim]))
-    elements = _CHUNK_BYTES // call.dtype.itemsize
+    elements = _CHUNK_BYTES // plan.dtype.itemsize
     for index, chunk in _stream((input.permute(order), target.permute(order)), elements, gpu):
-        part = call._replace(dims=tuple(range(chunk[0].ndim)))
+        results = backend.run(request_for(reduction, plan.dtype, chunk[0].ndim), tuple(chunk), params)
         if result is None:
-            total += kl_div.local_sum(chunk[0], chunk[1], part)
+            total += results["values"]
         else:
-            result.permute(order)[index].copy_(kl_div.terms(chunk[0], chunk[1], part))
+            result.permute(order)[index].copy_(results[0])
     if result is not None:
-        kl_div.check_coverage(call, gpu, may_wait=True)
-        return restore_padding(result, call)
-    return kl_div.sum_across(total, call, may_wait=True)[0].cpu()
+        kl_div.check_coverage(plan, mesh, gpu, may_wait=True)
+        return restore_padding(result, plan)
+    return kl_div.sum_across(total, plan, mesh, may_wait=True)[0].cpu()
 
 
 def _check(input: torch.Tensor, target: torch.Tensor, device: torch.device | str | int) -> None:

@@ -8,15 +8,17 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._ranks import checks
-from vcollect._ranks.sharding import Sharding, mesh_of
+from vcollect._ranks.sharding import Sharding, resolve
 
-from . import arguments, class_arguments, linear_chunks
+from . import arguments, linear_chunks
 from .autograd import is_recorded
-from .class_arguments import Checked, Denominator
-from .class_loss import Loss
 from .cross_entropy import cross_entropy_loss
 from .divergences import kl_loss
+from .exchange import raises_on_data
 from .linear_chunks import Layer
+from .losses import Denominator, Loss, row_arguments
+from .losses import plan as loss_plan
+from .losses.plan import Call, LossPlan
 
 _CHUNK_BYTES = {"cpu": 128 << 20}
 _GPU_CHUNK_BYTES = 1088 << 20  # of logits and hidden states
@@ -58,9 +60,11 @@ def linear_cross_entropy(
     """
     return _untraced(
         "linear_cross_entropy",
-        lambda: cross_entropy_loss(ignore_index, label_smoothing),
+        lambda dtype: cross_entropy_loss(dtype, ignore_index, label_smoothing),
         {"": (hidden, weight, bias)},
+        0,
         target,
+        None,
         chunk_size,
         reduce_hidden_grad,
         reduction,
@@ -93,8 +97,10 @@ def linear_kl_div(
     """
     return _untraced(
         "linear_kl_div",
-        lambda: kl_loss(temperature, reverse),
+        lambda dtype: kl_loss(dtype, temperature, reverse),
         {"": (hidden, weight, bias), "teacher_": (teacher_hidden, teacher_weight, teacher_bias)},
+        0 if reverse is True else 1,  # KL(p ‖ q) takes p first
+        None,
         mask,
         chunk_size,
         reduce_hidden_grad,
@@ -112,19 +118,25 @@ def _untraced(*args: Any) -> torch.Tensor:
 
 def _run(
     name: str,
-    loss: Callable[[], Loss],
+    describe: Callable[[torch.dtype], Loss],
     given: dict[str, Tensors],
-    selector: torch.Tensor | None,
+    student_index: int,
+    labels: torch.Tensor | None,
+    mask: torch.Tensor | None,
     chunk_size: int | None,
     reduce_hidden_grad: bool,
     reduction: str,
     denominator: Denominator,
     sharding: Sharding | None,
 ) -> torch.Tensor:
-    """`given` has the student's tensors, then any teacher's, by the prefix of their arguments' names."""
-    mesh, hidden = mesh_of(sharding), given[""][0]
+    """`given` has the student's tensors, then any teacher's, by the prefix of their arguments' names.
 
-    def check() -> tuple[Checked, list[Layer], int]:
+    `student_index` is the place of the student's logits among those that the loss takes.
+    """
+    (mesh, placement), hidden = resolve(sharding), given[""][0]
+    denominator = row_arguments.beside(denominator, hidden)
+
+    def check() -> tuple[LossPlan, list[Layer], int]:
         arguments.flag("reduce_hidden_grad", reduce_hidden_grad)
         layers = [_check_layer(prefix, *tensors, hidden) for prefix, tensors in given.items()]
         shapes = {
@@ -132,21 +144,13 @@ def _run(
             for prefix, (x, weight, _) in given.items()
         }
         dtype = backend.state_dtype(*[layer.dtype for layer in layers])
-        checked = class_arguments.check(
-            loss()._replace(name=name),
-            shapes,
-            hidden,
-            dtype,
-            selector,
-            reduction,
-            denominator,
-            sharding,
-            *mesh,
-        )
-        return checked, layers, _chunk_size(chunk_size, layers, checked.call.columns.vocab_size, mesh[0])
+        plan = loss_plan.check(describe(dtype), shapes, hidden, dtype, labels, mask, reduction, denominator, placement)
+        reads = loss_plan.plan_reads(plan.loss, 2, None, ("values", "row_status", "saved"), placement)
+        plan = plan._replace(reads=reads, raises_on_data=raises_on_data(hidden, checks.active()))
+        return plan, layers, _chunk_size(chunk_size, layers, plan.columns.vocab_size, mesh[0])
 
-    def facts(found: tuple[Checked, list[Layer], int]) -> list[checks.Facts]:
-        of_vocab, of_batch = class_arguments.facts(found[0], given[""], hidden.shape[:-1], sharding)
+    def facts(found: tuple[LossPlan, list[Layer], int]) -> list[checks.Facts]:
+        of_vocab, of_batch = loss_plan.facts(found[0], given[""], labels, mask, denominator, placement)
         return [
             {
                 **of_vocab,
@@ -157,10 +161,11 @@ def _run(
             of_batch,
         ]
 
-    (call, selector, divisor), layers, rows = checks.validate(name, mesh, hidden, check, facts)
+    plan, layers, rows = checks.validate(name, mesh, hidden, check, facts)
     for prefix, (_, weight, _) in given.items():
         checks.expect_shards(f"{prefix}weight", weight, (0,), mesh[0])
-    job = linear_chunks.Job(call, layers[1:], selector, divisor, rows, reduce_hidden_grad)
+    per_call = row_arguments.for_kernels(labels, mask, denominator, hidden, plan.dtype)
+    job = linear_chunks.Job(Call(name, plan, *mesh), layers[1:], student_index, per_call, rows, reduce_hidden_grad)
     return linear_chunks.compute(job, layers[0])
 
 

@@ -15,10 +15,14 @@ import torch.nn.functional as F
 from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives
 
-from . import class_loss
-from .autograd import apply, first_order, save
-from .class_loss import Call
+from .autograd import apply, first_order, per_row, save
+from .losses import faults
+from .losses.forward import average_over_batch, read_rows
+from .losses.function import grad_logits
+from .losses.plan import Call
 from .products import add_product
+
+_PER_ROW = ("labels", "mask")
 
 
 class Layer(NamedTuple):
@@ -34,31 +38,37 @@ class Job(NamedTuple):
 
     call: Call
     teachers: list[Layer]
-    selector: torch.Tensor | None
-    denominator: torch.Tensor | None
+    student_index: int
+    """The place of the student's logits among those that the loss takes."""
+    per_call: backend.Params
+    """From `row_arguments.for_kernels`."""
     chunk_size: int
     reduce_hidden_grad: bool
 
 
 def compute(job: Job, student: Layer) -> torch.Tensor:
-    def without_gradient() -> torch.Tensor:
+    def without_gradient(*_: object) -> torch.Tensor:
         with torch.no_grad(), _no_autocast(student):
             return _forward(job, student, None)[0]
 
-    return apply(_LinearLoss, student[:3], student.dtype, job, without_gradient=without_gradient)
+    return apply(_LinearLoss, student[:3], (student.dtype, job), without_gradient)
 
 
 class _Chunk(NamedTuple):
     rows: slice
     hidden: torch.Tensor
     weight: torch.Tensor
-    selector: torch.Tensor | None
+    params: dict[str, Any]
+    """With the labels or the mask of these rows."""
     logits: list[torch.Tensor]
 
 
 def _chunks(job: Job, student: Layer) -> Iterator[_Chunk]:
     """Each chunk's logits, which go when the next chunk is asked for. No rows make one empty chunk."""
-    layers = [student, *job.teachers]
+    layers, index = [*job.teachers], job.student_index
+    layers.insert(index, student)
+    params = {**job.call.plan.params, **job.per_call}
+    flat = {name: params[name].reshape(-1) for name in _PER_ROW if name in job.per_call}
     weights = [layer.weight.to(layer.dtype) for layer in layers]
     biases = [None if layer.bias is None else layer.bias.to(layer.dtype).contiguous() for layer in layers]
     count = student.hidden.shape[:-1].numel()
@@ -66,13 +76,8 @@ def _chunks(job: Job, student: Layer) -> Iterator[_Chunk]:
         rows = slice(start, min(start + job.chunk_size, count))
         hiddens = [_rows_of(layer.hidden, rows).to(layer.dtype) for layer in layers]
         logits = list(map(F.linear, hiddens, weights, biases))
-        yield _Chunk(
-            rows,
-            hiddens[0],
-            weights[0],
-            None if job.selector is None else job.selector.reshape(-1)[rows],
-            logits,
-        )
+        own = {name: values[rows] for name, values in flat.items()}
+        yield _Chunk(rows, hiddens[index], weights[index], {**params, **own}, logits)
         logits.clear()
 
 
@@ -90,8 +95,8 @@ def _rows_of(x: torch.Tensor, rows: slice) -> torch.Tensor:
 class _Gradients:
     """The gradients of a layer's hidden states, weight and bias, accumulated in at least fp32."""
 
-    def __init__(self, call: Call, student: Layer, wanted: Sequence[bool]) -> None:
-        self._call, hidden = call, student.hidden
+    def __init__(self, job: Job, student: Layer, wanted: Sequence[bool]) -> None:
+        self._job, hidden = job, student.hidden
         shapes = (hidden.shape[:-1].numel(), hidden.shape[-1]), student.weight.shape, student.weight.shape[:1]
         dtype = backend.state_dtype(student.dtype)
         self.totals = [
@@ -99,45 +104,40 @@ class _Gradients:
             for shape, needed in zip(shapes, wanted, strict=True)
         ]
 
-    def add(
-        self,
-        chunk: _Chunk,
-        states: Sequence[torch.Tensor],
-        upstream: torch.Tensor,
-        divisor: torch.Tensor | None,
-    ) -> None:
-        """Takes in a chunk, whose logits it uses up."""
-        call, (grad_hidden, grad_weight, grad_bias) = self._call, self.totals
-        wanted = [True, False][: len(chunk.logits)]
-        grad_logits = class_loss.gradients(
-            call, chunk.logits, chunk.selector, states, upstream, divisor, wanted, overwrite=True
-        )[0]
-        assert grad_logits is not None
-        first, width = chunk.rows.start == 0, call.columns.width
+    def add(self, chunk: _Chunk, params: backend.Params) -> None:
+        """Takes in a chunk, whose logits it uses up. `params` are those that only the gradient takes."""
+        plan, index = self._job.call.plan, self._job.student_index
+        grad_hidden, grad_weight, grad_bias = self.totals
+        needed = [each == index for each in range(len(chunk.logits))]
+        grad = grad_logits(plan, tuple(chunk.logits), {**chunk.params, **params}, needed, overwrite=True)[index]
+        assert grad is not None
+        first, width = chunk.rows.start == 0, plan.columns.width
         # Padding and rows that do not count may hold NaN, which a gradient of 0 would not cancel.
         if grad_hidden is not None:
-            add_product(grad_hidden[chunk.rows], grad_logits[:, :width], chunk.weight[:width], first=True)
+            add_product(grad_hidden[chunk.rows], grad[:, :width], chunk.weight[:width], first=True)
         if grad_weight is not None:
-            hidden = chunk.hidden
-            if chunk.selector is not None:
-                hidden = hidden.masked_fill((chunk.selector == (call.loss.ignore_index or 0))[:, None], 0)
-            add_product(grad_weight, grad_logits.T, hidden, first=first)
+            add_product(grad_weight, grad.T, _zero_skipped_rows(chunk.hidden, chunk.params), first=first)
         if grad_bias is not None:
-            (grad_bias.zero_() if first else grad_bias).add_(grad_logits.sum(0, dtype=grad_bias.dtype))
+            (grad_bias.zero_() if first else grad_bias).add_(grad.sum(0, dtype=grad_bias.dtype))
 
-    def finish(self, job: Job) -> list[torch.Tensor | None]:
+    def finish(self) -> list[torch.Tensor | None]:
         """The totals, after that of the hidden states has been summed across the vocabulary, in place."""
+        job = self._job
         if self.totals[0] is not None and job.reduce_hidden_grad and job.call.vocab is not None:
             collectives.total(self.totals[0], job.call.vocab, in_place=True)
         return self.totals
 
 
+def _zero_skipped_rows(hidden: torch.Tensor, params: backend.Params) -> torch.Tensor:
+    if "labels" in params:
+        return hidden.masked_fill((params["labels"] == params["ignore_index"])[:, None], 0)
+    return hidden if params["mask"] is None else hidden.masked_fill((params["mask"] == 0)[:, None], 0)
+
+
 def _rounded(total: torch.Tensor, scale: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """total * scale as the gradient of `like`, in one pass and with no wide copy."""
-    flat, factor = total.reshape(-1), scale.to(total.dtype)
-    return backend.map("scale", "forward", (flat,), (like.dtype,), (0,), row_data=(factor,))[0].view(
-        like.shape
-    )
+    request = backend.Map("scale.forward", (0,), (like.dtype,))
+    return backend.run(request, (total.reshape(-1),), {"factor": scale.to(total.dtype)})[0].view(like.shape)
 
 
 def _no_autocast(layer: Layer) -> contextlib.AbstractContextManager[object]:
@@ -149,20 +149,26 @@ def _no_autocast(layer: Layer) -> contextlib.AbstractContextManager[object]:
     )
 
 
-def _forward(
-    job: Job, student: Layer, gradients: _Gradients | None
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
-    """The loss, what divides its gradient, and the rows' states. It fills `gradients`, undivided."""
+def _forward(job: Job, student: Layer, gradients: _Gradients | None) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """The loss, and the parameters that its gradient takes from forward. It fills `gradients`, undivided."""
     call, parts = job.call, []
-    one = student.hidden.new_ones((), dtype=call.dtype)
+    one = student.hidden.new_ones((), dtype=call.plan.dtype)
     for chunk in _chunks(job, student):
-        parts.append(class_loss.rows(call, chunk.logits, chunk.selector))
+        parts.append(read_rows(call, tuple(chunk.logits), chunk.params))
         if gradients is not None:
-            gradients.add(chunk, parts[-1].states, one, None)
-    # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
-    values = torch.cat([part.values for part in parts], 1).view(2, *student.hidden.shape[:-1])
-    (loss,), divisor = class_loss.finish(call, values, parts[0].coverage, job.selector, job.denominator)
-    return loss, divisor, torch.cat([part.states[0] for part in parts])
+            gradients.add(chunk, {**parts[-1].kept, "grad_loss": one})
+    rows, params = student.hidden.shape[:-1], {**call.plan.params, **job.per_call}
+    results = {name: torch.cat([part.results[name] for part in parts]) for name in parts[0].results}
+    kept = {**parts[0].kept, "saved": results["saved"]}
+    results["row_status"] = results["row_status"].view(rows)
+    if call.plan.reduction != "none":
+        # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
+        results |= average_over_batch(call, backend.totals_of(results["values"], results["row_status"]), params)
+        kept["divisor"] = results["divisor"]
+    if call.plan.raises_on_data:
+        faults.raise_any(call, results, parts[0].coverage, params)
+    # Detached, since autograd forbids changing in place a view that a Function returns.
+    return results["loss"] if "loss" in results else results["values"].view(rows).detach(), kept
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -176,49 +182,45 @@ class _LinearLoss(torch.autograd.Function):
         job: Job,
     ) -> torch.Tensor:
         student, call = Layer(hidden, weight, bias, dtype), job.call
-        ctx.recomputes = call.reduction == "none" or dtype is torch.float16
-        gradients = None if ctx.recomputes else _Gradients(call, student, ctx.needs_input_grad[:3])
+        ctx.recomputes = call.plan.reduction == "none" or dtype is torch.float16
+        gradients = None if ctx.recomputes else _Gradients(job, student, ctx.needs_input_grad[:3])
         with _no_autocast(student):
-            loss, divisor, states = _forward(job, student, gradients)
+            loss, kept = _forward(job, student, gradients)
         inputs: Sequence[torch.Tensor | None] = student[:3]
+        others: Sequence[torch.Tensor | None]
         if gradients is None:
-            kept = [states, job.selector, *[x for teacher in job.teachers for x in teacher[:3]]]
+            kept |= {name: job.per_call[name] for name in _PER_ROW if name in job.per_call}
+            others = [x for teacher in job.teachers for x in teacher[:3]]
         else:
-            kept = gradients.finish(job)
+            kept, others = {"divisor": kept["divisor"]}, gradients.finish()
             # Backward does not read a frozen input, whose owner may release it after forward.
             inputs = [x if needed else None for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)]
-        save(ctx, *inputs, divisor, *kept)
+        save(ctx, *inputs, *kept.values(), *others)
         # Tensors stay out of ctx, where autograd would neither free them nor notice a change.
-        ctx.job = job._replace(teachers=[], selector=None, denominator=None)
+        ctx.job, ctx.kept_names = job._replace(teachers=[], per_call={}), tuple(kept)
         ctx.dtypes = [layer.dtype for layer in (student, *job.teachers)]
-        ctx.checked = checks.mesh_to_check(call.vocab, None if divisor is None else call.batch)
+        ctx.checked = checks.mesh_to_check(call.vocab, call.batch if "divisor" in kept else None)
         return loss
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[Any, ...]:
-        hidden, weight, bias, divisor, *kept = saved
+        hidden, weight, bias, *rest = saved
+        kept, others = dict(zip(ctx.kept_names, rest, strict=False)), rest[len(ctx.kept_names) :]
         job: Job = ctx.job
-        checks.same_upstream(job.call.loss.name, ctx.checked, upstream)
+        checks.same_upstream(job.call.name, ctx.checked, upstream)
         if ctx.recomputes:
             student = Layer(hidden, weight, bias, ctx.dtypes[0])
-            states, selector, *teacher = kept
-            job = job._replace(
-                selector=selector, teachers=[Layer._make((*teacher, dtype)) for dtype in ctx.dtypes[1:]]
-            )
-            gradients = _Gradients(job.call, student, ctx.needs_input_grad[:3])
-            upstream = upstream if divisor is not None else upstream.reshape(-1)
+            job = job._replace(per_call=kept, teachers=[Layer._make((*others, dtype)) for dtype in ctx.dtypes[1:]])
+            gradients = _Gradients(job, student, ctx.needs_input_grad[:3])
+            grad_loss = per_row(upstream, job.call.plan.dtype).reshape(-1)
             with _no_autocast(student):
                 for chunk in _chunks(job, student):
-                    gradients.add(
-                        chunk,
-                        [states[chunk.rows]],
-                        upstream[chunk.rows] if upstream.ndim else upstream,
-                        divisor,
-                    )
-            totals, scale = gradients.finish(job), upstream.new_ones(())
+                    own = grad_loss if len(grad_loss) == 1 else grad_loss[chunk.rows]
+                    gradients.add(chunk, {"saved": kept["saved"][chunk.rows], "grad_loss": own})
+            totals, scale = gradients.finish(), upstream.new_ones(())
         else:
-            totals, scale = kept, upstream / divisor
+            totals, scale = others, upstream / kept["divisor"]
         results = [
             None if total is None else _rounded(total, scale, x)
             for total, x in zip(totals, (hidden, weight, bias), strict=True)

@@ -10,7 +10,7 @@ from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.groups import Group
 
-from . import arguments, dtensors, logsumexp
+from . import arguments, dtensors, logsumexp, planning
 from .autograd import apply, first_order, save
 
 
@@ -32,52 +32,50 @@ def log_softmax(
             x, dim, group, lambda local, ranks: log_softmax(local, dim, group=ranks, dtype=dtype)
         )
     ranks = groups.optional(group)
-    x, dims = checks.validate(
-        "log_softmax",
-        (ranks,),
-        x,
-        lambda: _check(x, dim, dtype),
-        lambda found: logsumexp.facts(*found, dtype),
+    options = dim, dtype, ranks is not None, torch.get_default_dtype()
+    plan = planning.prepare(
+        "log_softmax", (ranks,), _make_plan, (x,), options, lambda plan: logsumexp.facts(x, plan, dtype)
     )
-    checks.expect_shards("x", x, dims, ranks)
-    options = dims, ranks, dtype or x.dtype
-    return apply(_LogSoftmax, (x,), *options, without_gradient=lambda: _forward(x, *options)[0])
+    floats = x if plan.input_dtype is None else x.to(plan.input_dtype)
+    checks.expect_shards("x", floats, plan.dims, ranks)
+    return apply(_LogSoftmax, (floats,), (plan, ranks), _without_gradient, plan.untraced)
 
 
-def _check(x: torch.Tensor, dim: int, dtype: torch.dtype | None) -> tuple[torch.Tensor, tuple[int, ...]]:
-    x = logsumexp.as_float(x, dtype)
+def _make_plan(
+    untraced: bool, x: torch.Tensor, dim: int, dtype: torch.dtype | None, is_split: bool, default_dtype: torch.dtype
+) -> logsumexp.Plan:
+    logsumexp.check_input(x, dtype)
     dim = arguments.dim(dim, x.ndim or 1)
-    return x, (dim,) if x.ndim else ()
+    return logsumexp.plan_read(untraced, x, (dim,) if x.ndim else (), dtype, ("state",), is_split)
 
 
-def _forward(
-    x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
-    _, state = logsumexp.forward(x, dims, group, None, True)
-    return backend.map("log_softmax", "forward", (x,), (dtype,), dims, row_data=(state,))[0], state
+def _forward(x: torch.Tensor, plan: logsumexp.Plan, group: ProcessGroup | None) -> tuple[torch.Tensor, torch.Tensor]:
+    states = logsumexp.read_rows(x, plan, group)["state"]
+    (value,) = backend.run(backend.Map("log_softmax.forward", plan.dims, (plan.dtype,)), (x,), {"states": states})
+    return value, states
+
+
+def _without_gradient(x: torch.Tensor, plan: logsumexp.Plan, group: ProcessGroup | None) -> torch.Tensor:
+    return _forward(x, plan, group)[0]
 
 
 class _LogSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype
-    ) -> torch.Tensor:
-        value, state = _forward(x, dims, group, dtype)
-        save(ctx, x, state)
-        ctx.dims, ctx.group = dims, group
+    def forward(ctx: Any, x: torch.Tensor, plan: logsumexp.Plan, group: ProcessGroup | None) -> torch.Tensor:
+        value, states = _forward(x, plan, group)
+        save(ctx, x, states)
+        ctx.dims, ctx.group = plan.dims, group
         return value
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Sequence[torch.Tensor], upstream: torch.Tensor) -> tuple[Any, ...]:
-        x, state = saved
-        ones = state.new_ones(()).expand(x.shape)  # as a weight's logarithm, maximum and sum, they give 1
-        total, _ = backend.reduce(
-            "weighted_sum", (upstream, ones, ones, ones), ctx.dims, options=(1,), dtype=state.dtype
-        )
+        x, states = saved
+        ones = states.new_ones(()).expand(x.shape)  # as a weight's logarithm, maximum and sum, they give 1
+        summing = backend.Reduction("weighted_sum", ctx.dims, ("values",))
+        total = backend.run(summing, (upstream, ones, ones, ones), {"rate": 1.0})["values"]
         if ctx.group is not None:
-            total = collectives.total(total.double(), ctx.group).to(state.dtype)
-        (gradient,) = backend.map(
-            "log_softmax", "gradient", (x, upstream), (x.dtype,), ctx.dims, row_data=(state, total)
-        )
-        return gradient, None, None, None
+            total = collectives.total(total.double(), ctx.group).to(states.dtype)
+        request = backend.Map("log_softmax.gradient", ctx.dims, (x.dtype,))
+        (grad_x,) = backend.run(request, (x, upstream), {"states": states, "upstream_sum": total})
+        return grad_x, None, None

@@ -1,18 +1,17 @@
 """log(sum(exp(x))) over dimensions that may be split across ranks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
-from vcollect._backend import shortcuts
 from vcollect._ranks import checks, groups
 from vcollect._ranks.groups import Group
 
-from . import arguments, dtensors
-from .autograd import apply, as_row_data, first_order, is_recorded, save
+from . import arguments, dtensors, planning
+from .autograd import apply, first_order, is_recorded, per_row, save
 from .exchange import merge_across
 
 
@@ -44,23 +43,9 @@ def logsumexp(
             group,
             lambda local, ranks: logsumexp(local, dim, keepdim, group=ranks, dtype=dtype),
         )
-    key = None
-    if group is None:
-        each_dim = dim if type(dim) is tuple else (dim,)
-        value, key = shortcuts.attempt(("logsumexp", keepdim, dtype, *each_dim), (x,))
-        if value is not None:
-            return value
-    ranks = groups.optional(group)
-    floats, dims = checks.validate(
-        "logsumexp", (ranks,), x, lambda: _check(x, dim, keepdim, dtype), lambda found: facts(*found, dtype)
-    )
-    checks.expect_shards("x", floats, dims, ranks)
-    value = _run(floats, dims, ranks, dtype)
-    if keepdim:
-        value = value.view([1 if each in dims else size for each, size in enumerate(x.shape)])
-    if key is not None and floats is x:
-        shortcuts.remember(key, "logsumexp", (x,), dims, (rate(),), value)
-    return value
+    if type(dim) is tuple and not all([type(each) is int for each in dim]):  # noqa: C419 (for torch.compile)
+        dim = list(dim)  # which is checked on every call, while (1.0,) would find the plan of (1,)
+    return _run("logsumexp", x, dim, keepdim, None if group is None else groups.optional(group), dtype)
 
 
 def all_logsumexp(x: torch.Tensor, group: Group | None, *, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -71,45 +56,59 @@ def all_logsumexp(x: torch.Tensor, group: Group | None, *, dtype: torch.dtype | 
         group: The ranks.
         dtype: The result's dtype, by default that of x.
     """
-    ranks = groups.required(group)
-    x = checks.validate(
-        "all_logsumexp", (ranks,), x, lambda: as_float(x, dtype), lambda found: facts(found, (), dtype)
-    )
-    return _run(x, (), ranks, dtype)
+    return _run("all_logsumexp", x, (), False, groups.required(group), dtype)
 
 
-def rate(base: str = "e") -> float:
-    """The kernel's option: log2 of the base. It is no global, which torch.compile would make a variable."""
-    return 1.0 if base == "2" else 1.4426950408889634
+def base_params(base: str = "e") -> dict[str, float]:
+    """The kernels' parameters for a base. They are no globals, which torch.compile would make variables."""
+    rate = 1.0 if base == "2" else 1.4426950408889634
+    return {"rate": rate, "inverse_rate": 1 / rate}
 
 
-def as_float(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    """x in a dtype that is precise enough for the result. Integers are promoted, as in torch."""
+class Plan(NamedTuple):
+    dims: tuple[int, ...]
+    input_dtype: torch.dtype | None
+    """What x has to be converted to, if anything."""
+    dtype: torch.dtype
+    """That of the operation's result."""
+    read: backend.Planned
+    results: tuple[str, ...]
+    """What is wanted of the whole rows. With a group the read gives states, and their merge this."""
+    params: dict[str, float]
+    untraced: bool
+
+
+def plan_read(
+    untraced: bool,
+    x: torch.Tensor,
+    dims: tuple[int, ...],
+    dtype: torch.dtype | None,
+    results: tuple[str, ...],
+    is_split: bool,
+) -> Plan:
+    """Plans the logsumexp of an x that `check_input` has passed."""
+    floating = x.dtype if x.dtype in arguments.FLOAT_DTYPES else torch.get_default_dtype()
+    wide = torch.float64 if dtype is torch.float64 else floating
+    dtype, input_dtype = dtype or wide, None if wide is x.dtype else wide
+    request = backend.Reduction("logsumexp", dims, ("state",) if is_split else results, dtype)
+    read = backend.plan(request, (x,) if untraced and input_dtype is None else None)
+    return Plan(dims, input_dtype, dtype, read, results, base_params(), untraced)
+
+
+def check_input(x: torch.Tensor, dtype: torch.dtype | None) -> None:
+    """Integers are allowed, and promoted as in torch."""
     arguments.tensor("x", x)
-    if dtype is not None:
-        arguments.result_dtype(dtype)
-    if x.dtype not in arguments.FLOAT_DTYPES:
-        if x.is_floating_point() or x.is_complex():
-            arguments.floating("x", x)
-        return x.to(torch.float64 if dtype is torch.float64 else torch.get_default_dtype())
-    return x.double() if dtype is torch.float64 else x
+    arguments.result_dtype(dtype)
+    if x.is_floating_point() or x.is_complex():
+        arguments.floating("x", x)
 
 
-def _check(
-    x: torch.Tensor, dim: int | Sequence[int], keepdim: bool, dtype: torch.dtype | None
-) -> tuple[torch.Tensor, tuple[int, ...]]:
-    x = as_float(x, dtype)
-    arguments.flag("keepdim", keepdim)
-    dims = arguments.dims(dim, x.ndim or 1)
-    return x, dims if x.ndim else ()
-
-
-def facts(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype | None) -> list[checks.Facts]:
+def facts(x: torch.Tensor, plan: Plan, dtype: torch.dtype | None) -> list[checks.Facts]:
     return [
         {
-            "dim": dims,
-            "the shape of the result": backend.result_shape(x.shape, dims),
-            "the dtype of x": x.dtype,
+            "dim": plan.dims,
+            "the shape of the result": backend.result_shape(x.shape, plan.dims),
+            "the dtype of x": plan.input_dtype or x.dtype,
             "the device type": x.device.type,
             "dtype": dtype,
             "whether x needs a gradient": is_recorded(x),
@@ -117,49 +116,65 @@ def facts(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype | None) -> 
     ]
 
 
-def _run(
-    x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype | None
-) -> torch.Tensor:
-    options = dims, group, dtype or x.dtype
-    return apply(_LogSumExp, (x,), *options, without_gradient=lambda: forward(x, *options, False)[0])
+def read_rows(x: torch.Tensor, plan: Plan, group: ProcessGroup | None) -> backend.Results:
+    """The plan's results over the whole rows."""
+    results = plan.read.run((x,), plan.params)
+    if group is None:
+        return results
+    return merge_across("logsumexp", results["state"], group, plan.params, plan.results, plan.dtype)
 
 
-def forward(
+def _make_plan(
+    untraced: bool,
     x: torch.Tensor,
-    dims: tuple[int, ...],
+    operation: str,
+    dim: int | Sequence[int],
+    keepdim: bool,
+    dtype: torch.dtype | None,
+    is_split: bool,
+    default_dtype: torch.dtype,
+) -> Plan:
+    check_input(x, dtype)
+    arguments.flag("keepdim", keepdim)
+    dims = arguments.dims(dim, x.ndim or 1) if operation == "logsumexp" else ()
+    results = ("values", "state") if is_recorded(x) else ("values",)
+    return plan_read(untraced, x, dims if x.ndim else (), dtype, results, is_split)
+
+
+def _run(
+    operation: str,
+    x: torch.Tensor,
+    dim: int | Sequence[int],
+    keepdim: bool,
     group: ProcessGroup | None,
     dtype: torch.dtype | None,
-    keep_state: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if group is None:
-        return backend.reduce("logsumexp", (x,), dims, options=(rate(),), dtype=dtype, keep_state=keep_state)
-    _, state = backend.reduce("logsumexp", (x,), dims, options=(rate(),), keep_state=True)
-    return merge_across("logsumexp", state, x, group, (rate(),), dtype)
+) -> torch.Tensor:
+    options = operation, dim, keepdim, dtype, group is not None, torch.get_default_dtype()
+    plan = planning.prepare(operation, (group,), _make_plan, (x,), options, lambda plan: facts(x, plan, dtype))
+    floats = x if plan.input_dtype is None else x.to(plan.input_dtype)
+    if group is not None:
+        checks.expect_shards("x", floats, plan.dims, group)
+    value = apply(_LogSumExp, (floats,), (plan, group), _without_gradient, plan.untraced)
+    return value.view([1 if each in plan.dims else size for each, size in enumerate(x.shape)]) if keepdim else value
+
+
+def _without_gradient(x: torch.Tensor, plan: Plan, group: ProcessGroup | None) -> torch.Tensor:
+    return read_rows(x, plan, group)["values"]
 
 
 class _LogSumExp(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, dims: tuple[int, ...], group: ProcessGroup | None, dtype: torch.dtype
-    ) -> torch.Tensor:
-        value, state = forward(x, dims, group, dtype, True)
-        save(ctx, x, state)
-        ctx.dims, ctx.checked = dims, checks.mesh_to_check(group)
-        return value
+    def forward(ctx: Any, x: torch.Tensor, plan: Plan, group: ProcessGroup | None) -> torch.Tensor:
+        results = read_rows(x, plan, group)
+        save(ctx, x, results["state"])
+        ctx.plan, ctx.checked = plan, checks.mesh_to_check(group)
+        return results["values"]
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Sequence[torch.Tensor], upstream: torch.Tensor) -> tuple[Any, ...]:
-        x, state = saved
+        x, states = saved
         checks.same_upstream("logsumexp", ctx.checked, upstream)
-        upstream, stride = as_row_data(upstream, state.dtype)
-        (gradient,) = backend.map(
-            "logsumexp",
-            "gradient",
-            (x,),
-            (x.dtype,),
-            ctx.dims,
-            row_data=(state, upstream),
-            options=(rate(), stride),
-        )
-        return gradient, None, None, None
+        params = {**ctx.plan.params, "states": states, "upstream": per_row(upstream, states.dtype)}
+        (grad_x,) = backend.run(backend.Map("logsumexp.gradient", ctx.plan.dims, (x.dtype,)), (x,), params)
+        return grad_x, None, None

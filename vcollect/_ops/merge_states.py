@@ -12,7 +12,7 @@ from vcollect._ranks import checks, collectives, groups
 from vcollect._ranks.groups import Group
 from vcollect._warnings import GradientWarning, warn_once
 
-from . import arguments, dtensors, logsumexp
+from . import arguments, dtensors, logsumexp, planning
 from .autograd import apply, first_order, is_recorded, save
 from .exchange import is_large, merge_scattered
 
@@ -55,22 +55,18 @@ def all_merge_states(
     return _merge("all_merge_states", values, lse, groups.required(group), None, base)
 
 
-class _Call(NamedTuple):
+class _Plan(NamedTuple):
     dims: tuple[int, ...]
-    rate: float
-    group: ProcessGroup | None
+    params: dict[str, float]
+    untraced: bool
 
 
 def _merge(
     operation: str, values: torch.Tensor, lse: torch.Tensor, group: Group | None, dim: int | None, base: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
     ranks = groups.optional(group)
-    dims = checks.validate(
-        operation,
-        (ranks,),
-        values,
-        lambda: _check(values, lse, dim, base),
-        lambda dims: _facts(values, lse, dims, base),
+    plan = planning.prepare(
+        operation, (ranks,), _make_plan, (values, lse), (dim, base), lambda plan: _facts(values, lse, plan.dims, base)
     )
     if is_recorded(values) and not is_recorded(lse):
         warn_once(
@@ -79,21 +75,18 @@ def _merge(
             "one whose lse is differentiable. If lse is meant to be a constant, filter this warning",
             GradientWarning,
         )
-    call = _Call(dims, logsumexp.rate(base), ranks)
     wide = lse.to(backend.state_dtype(values.dtype, lse.dtype))
-    merged, total = apply(
-        _MergeStates, (values, wide), call, without_gradient=lambda: _forward(values, wide, call, False)[:2]
-    )
+    merged, total = apply(_MergeStates, (values, wide), (plan, ranks), _without_gradient, plan.untraced)
     return merged, total.to(lse.dtype)
 
 
-def _check(values: torch.Tensor, lse: torch.Tensor, dim: int | None, base: str) -> tuple[int, ...]:
+def _make_plan(untraced: bool, values: torch.Tensor, lse: torch.Tensor, dim: int | None, base: str) -> _Plan:
     arguments.floating("values", values)
     arguments.floating("lse", lse)
     arguments.same_device("values", values, "lse", lse)
     arguments.choice("base", base, ("e", "2"))
     arguments.vectors_of("values", values, "lse", lse)
-    return () if dim is None else (arguments.dim(dim, lse.ndim),)
+    return _Plan(() if dim is None else (arguments.dim(dim, lse.ndim),), logsumexp.base_params(base), untraced)
 
 
 def _facts(values: torch.Tensor, lse: torch.Tensor, dims: tuple[int, ...], base: str) -> list[checks.Facts]:
@@ -111,53 +104,59 @@ def _facts(values: torch.Tensor, lse: torch.Tensor, dims: tuple[int, ...], base:
 def _weighted(
     values: torch.Tensor, lse: torch.Tensor, state: torch.Tensor, dims: tuple[int, ...]
 ) -> tuple[torch.Tensor, ...]:
-    """The inputs of the kernel weighted_sum, where `state` is that of lse over `dims`."""
+    """The inputs of the pass weighted_sum, where `state` is that of lse over `dims`."""
     top, total = (state.unsqueeze(dims[0]) if dims else state)[..., None].unbind(-2)
     return torch.broadcast_tensors(values, lse[..., None], top, total)
 
 
-def _merge_packed(packed: torch.Tensor, rate: float) -> torch.Tensor:
+def _merge_packed(packed: torch.Tensor, params: backend.Params) -> torch.Tensor:
     """Merges along dimension 0 states whose last dimension holds the values, the maximum and the sum."""
     values, tops, sums = packed[..., :-2], packed[..., -2:-1], packed[..., -1:]
-    _, state = backend.merge("logsumexp", packed[..., -2:], (packed,), options=(rate,))
+    state = backend.merge("logsumexp", packed[..., -2:], params, ("state",))["state"]
     shares = torch.where(sums == 0, 0.0, state[..., 1:] / sums)
     inputs = torch.broadcast_tensors(values, tops, state[..., :1], shares)
-    mean, _ = backend.reduce("weighted_sum", inputs, (0,), options=(rate,), dtype=packed.dtype)
+    mean = backend.run(backend.Reduction("weighted_sum", (0,), ("values",)), inputs, params)["values"]
     return torch.cat([mean, state], -1)
 
 
 def _forward(
-    values: torch.Tensor, lse: torch.Tensor, call: _Call, keep_wide: bool
+    values: torch.Tensor, lse: torch.Tensor, plan: _Plan, group: ProcessGroup | None, keep_wide: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The two results, then the merged values before their rounding, and the state of lse."""
-    dims, rate, group = call
-    total, state = backend.reduce(
-        "logsumexp", (lse,), dims, options=(rate,), dtype=lse.dtype, keep_state=True
-    )
-    inputs, dtype = _weighted(values, lse, state, dims), values.dtype if group is None else lse.dtype
-    merged, wide = backend.reduce(
-        "weighted_sum", inputs, dims, options=(rate,), dtype=dtype, keep_state=keep_wide and group is None
-    )
+    dims, params = plan.dims, plan.params
+    of_lse = backend.run(backend.Reduction("logsumexp", dims, ("values", "state")), (lse,), params)
+    inputs = _weighted(values, lse, of_lse["state"], dims)
     if group is None:
-        return merged, total, wide[..., 0] if keep_wide else merged, state
-    packed = torch.cat([merged, state], -1)
+        wanted = ("values", "state") if keep_wide else ("values",)
+        sums = backend.run(backend.Reduction("weighted_sum", dims, wanted, values.dtype), inputs, params)
+        wide = sums["state"][..., 0] if keep_wide else sums["values"]
+        return sums["values"], of_lse["values"], wide, of_lse["state"]
+    mean = backend.run(backend.Reduction("weighted_sum", dims, ("values",)), inputs, params)["values"]
+    packed = torch.cat([mean, of_lse["state"]], -1)
     if is_large(packed, group):
-        packed = merge_scattered(packed, group, lambda parts: _merge_packed(parts, rate))
+        packed = merge_scattered(packed, group, lambda parts: _merge_packed(parts, params))
     else:
-        packed = _merge_packed(collectives.gather(packed, group), rate)
-    total, state = backend.merge(
-        "logsumexp", packed[None, ..., -2:], (lse,), options=(rate,), dtype=lse.dtype
-    )
+        packed = _merge_packed(collectives.gather(packed, group), params)
+    of_lse = backend.merge("logsumexp", packed[None, ..., -2:], params, ("values", "state"))
     wide = packed[..., :-2]
-    return wide.to(values.dtype, memory_format=torch.contiguous_format, copy=True), total, wide, state
+    merged = wide.to(values.dtype, memory_format=torch.contiguous_format, copy=True)
+    return merged, of_lse["values"], wide, of_lse["state"]
+
+
+def _without_gradient(
+    values: torch.Tensor, lse: torch.Tensor, plan: _Plan, group: ProcessGroup | None
+) -> tuple[torch.Tensor, ...]:
+    return _forward(values, lse, plan, group, False)[:2]
 
 
 class _MergeStates(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, lse: torch.Tensor, call: _Call) -> tuple[torch.Tensor, ...]:
-        merged, total, wide, state = _forward(values, lse, call, True)
+    def forward(
+        ctx: Any, values: torch.Tensor, lse: torch.Tensor, plan: _Plan, group: ProcessGroup | None
+    ) -> tuple[torch.Tensor, ...]:
+        merged, total, wide, state = _forward(values, lse, plan, group, True)
         save(ctx, values, lse, wide, state)
-        ctx.call, ctx.checked = call, checks.mesh_to_check(call.group)
+        ctx.plan, ctx.checked = plan, checks.mesh_to_check(group)
         return merged, total
 
     @staticmethod
@@ -166,7 +165,7 @@ class _MergeStates(torch.autograd.Function):
         ctx: Any, saved: Sequence[torch.Tensor], grad_merged: torch.Tensor, grad_total: torch.Tensor
     ) -> tuple[Any, ...]:
         values, lse, wide, state = saved
-        dims, rate, _ = ctx.call
+        dims, params = ctx.plan.dims, ctx.plan.params
         checks.same_upstream("all_merge_states", ctx.checked, grad_merged, grad_total)
         for dim in dims:
             grad_merged, grad_total, wide = (
@@ -177,20 +176,12 @@ class _MergeStates(torch.autograd.Function):
         grad_merged, grad_values, grad_lse = grad_merged.expand(values.shape), None, None
         if ctx.needs_input_grad[0]:
             inputs = _weighted(grad_merged, lse, state, dims)
-            (grad_values,) = backend.map(
-                "weighted_sum", "terms", inputs, (values.dtype,), dims, options=(rate,)
-            )
+            (grad_values,) = backend.run(backend.Map("weighted_sum.terms", dims, (values.dtype,)), inputs, params)
         if ctx.needs_input_grad[1]:
-            operands = (values, grad_merged, wide.expand(values.shape))
-            pull, _ = backend.reduce("centred_dot", operands, (values.ndim - 1,), dtype=lse.dtype)
-            (weights,) = backend.map(
-                "logsumexp",
-                "gradient",
-                (lse,),
-                (lse.dtype,),
-                dims,
-                row_data=(state, state.new_ones(1)),
-                options=(rate, 0),
-            )
-            grad_lse = torch.where(weights == 0, 0.0, weights * (pull * (rate * math.log(2)) + grad_total))
-        return grad_values, grad_lse, None
+            inputs = (values, grad_merged, wide.expand(values.shape))
+            pull = backend.run(backend.Reduction("centred_dot", (values.ndim - 1,), ("values",)), inputs, {})
+            softmax = backend.Map("logsumexp.gradient", dims, (lse.dtype,))
+            (weights,) = backend.run(softmax, (lse,), {**params, "states": state, "upstream": state.new_ones(1)})
+            by_weight = pull["values"] * (params["rate"] * math.log(2)) + grad_total
+            grad_lse = torch.where(weights == 0, 0.0, weights * by_weight)
+        return grad_values, grad_lse, None, None

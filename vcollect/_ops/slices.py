@@ -24,7 +24,7 @@ def shard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
     dim = checks.validate(
         "shard", (ranks,), x, lambda: _check(x, dim), lambda found: _facts_of_whole(x, found)
     )
-    return x if ranks is None else apply(_Shard, (x,), dim, ranks)
+    return x if ranks is None else apply(_Shard, (x,), (dim, ranks))
 
 
 def unshard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
@@ -47,7 +47,7 @@ def unshard(x: torch.Tensor, dim: int, group: Group | None) -> torch.Tensor:
     sizes, digests = collectives.gather(header, ranks, sizes_agree=True).T.tolist()
     if len(set(digests)) > 1:
         raise ValueError(f"x is {rest} on this rank, but not on every rank; expected the same on all")
-    return apply(_Unshard, (x,), dim, sizes, ranks)
+    return apply(_Unshard, (x,), (dim, sizes, ranks))
 
 
 def replicate(x: torch.Tensor, group: Group | None) -> torch.Tensor:
@@ -59,7 +59,7 @@ def replicate(x: torch.Tensor, group: Group | None) -> torch.Tensor:
     checks.validate(
         "replicate", (ranks,), x, lambda: arguments.tensor("x", x), lambda _: _facts_of_whole(x, None)
     )
-    return x if ranks is None else apply(_Replicate, (x,), ranks)
+    return x if ranks is None else apply(_Replicate, (x,), (ranks,))
 
 
 def _check(x: torch.Tensor, dim: int) -> int:

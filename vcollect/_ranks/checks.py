@@ -10,6 +10,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _tracing
+from vcollect._environment import variable
 from vcollect._ranks.headers import SHARED_ERRORS, Facts, Mesh, all_equal, exchange
 from vcollect._warnings import ShardingWarning, warn_once
 
@@ -39,14 +40,13 @@ def checked() -> Iterator[None]:
 
 def active() -> bool:
     """Whether checks are on."""
-    everywhere = os.environ.get("VCOLLECT_CHECK", "0") not in ("", "0")
     if torch.compiler.is_compiling():
-        if everywhere or len(_open_blocks):
+        if os.environ.get("VCOLLECT_CHECK", "0") not in ("", "0") or len(_open_blocks):
             raise RuntimeError(
                 "vcollect.checked() waits for the device, so it cannot run under torch.compile"
             )
         return False
-    if not (everywhere or _checking.get()):
+    if variable(b"VCOLLECT_CHECK") in (None, "", "0") and not _checking.get():
         return False
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(

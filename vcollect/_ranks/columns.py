@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect._ranks import collectives, groups
-from vcollect._ranks.sharding import Sharding
+from vcollect._ranks.sharding import Placement
 from vcollect._warnings import ShardingWarning, warn_once
 
 _PIECE = 1 << 24
@@ -27,21 +27,21 @@ class Columns(NamedTuple):
     """Whether `start` is the default, which is right only if it puts the shards in rank order."""
 
 
-def columns_of(sharding: Sharding | None, vocab: ProcessGroup | None, local_width: int) -> Columns:
+def columns_of(placement: Placement, local_width: int) -> Columns:
     """Places a shard that is `local_width` wide, padding included."""
-    start, size = (None, None) if sharding is None else (sharding.vocab_start, sharding.vocab_size)
-    if vocab is None:
+    start, size = placement.vocab_start, placement.vocab_size
+    rank, ranks = placement.vocab_rank, placement.vocab_ranks
+    if ranks == 1:
         if start:
             raise ValueError(f"vocab_start is {start}; expected 0, since the vocabulary is not split")
         if size is not None and size > local_width:
             raise ValueError(f"vocab_size is {size}, but the last dimension has only {local_width} columns")
     guessed = start is None
     if start is None:
-        ranks = groups.size(vocab)
         # Of a single class, the first rank's share is the whole.
-        if vocab is not None and size is not None and local_width >= size and (size > 1 or vocab.rank() > 0):
+        if ranks > 1 and size is not None and local_width >= size and (size > 1 or rank > 0):
             warn_once(_LOOKS_WHOLE, ShardingWarning)
-        start = groups.rank(vocab) * max(local_width, 0 if size is None else (size + ranks - 1) // ranks)
+        start = rank * max(local_width, 0 if size is None else (size + ranks - 1) // ranks)
     return Columns(
         start, local_width if size is None else max(0, min(local_width, size - start)), size, guessed
     )
@@ -68,7 +68,7 @@ class Coverage(NamedTuple):
     def classes(self) -> int:
         return int(self.widths.sum())
 
-    def error(self) -> str | None:
+    def coverage_error(self) -> str | None:
         """What is wrong, unless the shards fit."""
         if self.fits():
             return None

@@ -1,7 +1,7 @@
 """How a tensor is laid out over ranks."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -68,11 +68,45 @@ def mesh_of(sharding: Sharding | None) -> tuple[ProcessGroup | None, ProcessGrou
     return groups.optional(sharding.vocab, "vocab"), groups.optional(sharding.batch, "batch")
 
 
-def gradient_scale(sharding: Sharding | None, vocab: ProcessGroup | None, batch: ProcessGroup | None) -> int:
+class Placement(NamedTuple):
+    """This rank's place under a `Sharding`, in numbers alone. A plan can keep it, and so keeps no group alive."""
+
+    vocab_rank: int = 0
+    vocab_ranks: int = 1
+    batch_ranks: int = 1
+    names_vocab: bool = False
+    """Whether the group was given, even if it has one rank."""
+    names_batch: bool = False
+    vocab_start: int | None = None
+    vocab_size: int | None = None
+    grad_sync: str | None = None
+
+
+_UNSPLIT = Placement()
+
+
+def resolve(sharding: Sharding | None) -> tuple[tuple[ProcessGroup | None, ProcessGroup | None], Placement]:
+    """`mesh_of(sharding)`, and this rank's place in it."""
+    if sharding is None:
+        return (None, None), _UNSPLIT
+    vocab, batch = mesh_of(sharding)
+    return (vocab, batch), Placement(
+        groups.rank(vocab),
+        groups.size(vocab),
+        groups.size(batch),
+        sharding.vocab is not None,
+        sharding.batch is not None,
+        _as_int(sharding.vocab_start),
+        _as_int(sharding.vocab_size),
+        sharding.grad_sync,
+    )
+
+
+def gradient_scale(placement: Placement) -> int:
     """What the gradient of a reduced loss is multiplied by, to undo the caller's averaging."""
-    if sharding is None or sharding.grad_sync != "mean":
+    if placement.grad_sync != "mean":
         return 1
-    if sharding.batch is None and vocab is not None:
+    if not placement.names_batch and placement.vocab_ranks > 1:
         warn_once(
             'grad_sync="mean" is ignored, since it describes batch, and there is none. If other ranks hold '
             "other rows, give their group as batch. If DDP or FSDP averages the gradients across vocab "
@@ -80,7 +114,7 @@ def gradient_scale(sharding: Sharding | None, vocab: ProcessGroup | None, batch:
             "group for backward",
             ShardingWarning,
         )
-    return groups.size(batch)
+    return placement.batch_ranks
 
 
 def shard_range(size: int, group: Group | None) -> tuple[int, int]:
@@ -96,6 +130,10 @@ def shard_range(size: int, group: Group | None) -> tuple[int, int]:
 def range_of(size: int, rank: int, ranks: int) -> tuple[int, int]:
     each = (size + ranks - 1) // ranks
     return min(rank * each, size), min((rank + 1) * each, size)
+
+
+def _as_int(value: int | None) -> int | None:
+    return int(value) if isinstance(value, np.integer) else value
 
 
 def _check_count(name: str, value: int, least: int) -> None:

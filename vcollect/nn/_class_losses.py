@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from vcollect._ops import arguments
-from vcollect._ops.class_arguments import REDUCTIONS, Denominator
+from vcollect._ops.losses import REDUCTIONS, Denominator
 from vcollect._ops.cross_entropy import cross_entropy, cross_entropy_loss
 from vcollect._ops.divergences import jsd_loss, jsd_with_logits, kl_div_with_logits, kl_loss
 from vcollect._ranks.sharding import Sharding, mesh_of

@@ -7,7 +7,7 @@ import torch
 
 from vcollect._ops import arguments
 from vcollect._ops.kl_div import kl_div
-from vcollect._ops.kl_div_arguments import check_options, check_same_shape
+from vcollect._ops.kl_div_plan import check_options, check_same_shape
 from vcollect._ops.logsumexp import logsumexp
 from vcollect._ops.slices import shard, unshard
 from vcollect._ranks import checks

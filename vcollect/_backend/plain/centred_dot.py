@@ -1,12 +1,12 @@
-"""The twin of kernels/states/centred_dot.h."""
+"""The twin of kernels/passes/centred_dot.h."""
 
-from vcollect._backend.kernels import Options, Tensors
+from .fields import Fields, Named, fetch, fetch_fields
 
 from .sum import finish, merge
 
 __all__ = ["finish", "local_state", "merge"]
 
 
-def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
+def local_state(inputs: Fields, params: Named) -> Fields:
     x, g, centre = inputs
-    return merge([g * (x - centre)], options)
+    return merge([g * (x - centre)], params)

@@ -1,47 +1,50 @@
-"""The twin of kernels/states/cross_entropy.h."""
+"""The twin of kernels/passes/cross_entropy.h."""
 
 import torch
 
-from vcollect._backend.kernels import Options, Tensors
-
-from . import max_sum
-from .class_loss import counted, if_counted, label_fields, one_hot, rate, scale
-
-
-def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    (x,) = inputs
-    top, total = max_sum.merge(x, 1.0, rate(options))
-    spread = (x - top[:, None]).sum(-1) if options[1] else torch.zeros_like(top)
-    columns = torch.full_like(top, x.shape[1] if options[1] else 0)
-    return top, total, spread, columns, *label_fields(row_data[0], x, options)
+from . import loss, max_sum
+from .fields import Fields, Named, fetch, fetch_fields
+from .max_sum import LOG2_E
 
 
-def merge(fields: Tensors, options: Options) -> Tensors:
-    maxima, sums, spreads, columns, *label = fields
-    top, total = max_sum.merge(maxima, sums, rate(options))
-    spreads = spreads + max_sum.weigh(columns, maxima - top[:, None])
-    return top, total, *[field.sum(-1) for field in (spreads, columns, *label)]
+def local_state(inputs: Fields, params: Named) -> Fields:
+    (logits,) = inputs
+    top, total = max_sum.merge(logits, 1.0, LOG2_E)
+    logit_sum = (logits - top[:, None]).sum(-1) if params.label_smoothing else torch.zeros_like(top)
+    classes = torch.full_like(top, logits.shape[1] if params.label_smoothing else 0)
+    return top, total, logit_sum, classes, *loss.label_fields(params, logits)
 
 
-def finish(fields: Tensors, options: Options) -> Tensors:
-    top, total, spread, columns, logit, owners, counts = fields
-    smoothing, expected = options[1], logit - top
+def merge(states: Fields, params: Named) -> Fields:
+    maxima, sums, logit_sums, classes, *label = states
+    top, total = max_sum.merge(maxima, sums, LOG2_E)
+    logit_sums = logit_sums + max_sum.weigh(classes, maxima - top[:, None])
+    return top, total, *[field.sum(-1) for field in (logit_sums, classes, *label)]
+
+
+def row_status(state: Fields, params: Named) -> torch.Tensor:
+    *_, owners, active_ranks = state
+    return loss.status_of(active_ranks, params, owners)
+
+
+def finish(state: Fields, params: Named) -> Fields:
+    top, total, logit_sum, classes, label_logit, _, _ = state
+    smoothing, expected = params.label_smoothing, label_logit - top
     if smoothing:
-        expected = (1 - smoothing) * expected + smoothing * (spread / columns)
-    counts = counted(counts, options, owners)
-    return *if_counted(counts, max_sum.normaliser(total).log() - expected), counts
+        expected = (1 - smoothing) * expected + smoothing * (logit_sum / classes)
+    return [max_sum.normaliser(total).log() - expected]
 
 
-def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    (x,), (labels, _, _, state, *brief), smoothing = inputs, row_data, options[1]
-    if brief:
-        top, total = max_sum.columns(brief[0])
-        _, owners, counts = (field[:, None] for field in label_fields(labels, x, options))
-        columns = torch.full_like(top, x.shape[1])
-    else:
-        top, total, _, columns, _, owners, counts = max_sum.columns(state)
-    slope = max_sum.weights(x, top, rate(options)) / max_sum.normaliser(total)
-    slope = slope - (1 - smoothing) * one_hot(labels, x, options).to(x.dtype)
+def save(state: Fields, status: torch.Tensor) -> Fields:
+    top, total, *_ = state
+    return top, *loss.if_row_counts(status, max_sum.normaliser(total))
+
+
+def gradient(inputs: Fields, params: Named) -> Fields:
+    (logits,), smoothing = inputs, params.label_smoothing
+    top, total = fetch_fields(params.saved)
+    grad = max_sum.weights(logits, top, LOG2_E) / total
+    grad = grad - (1 - smoothing) * loss.one_hot(params, logits).to(logits.dtype)
     if smoothing:
-        slope = slope - smoothing / columns
-    return if_counted(counted(counts, options, owners), slope * scale(row_data, options).view(-1, 1))
+        grad = grad - smoothing / params.classes
+    return loss.if_row_counts(fetch(loss.active_by_label(params, logits)), grad * loss.row_factor(params))

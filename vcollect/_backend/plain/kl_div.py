@@ -1,42 +1,43 @@
-"""The twin of kernels/states/kl_div.h."""
+"""The twin of kernels/passes/kl_div.h."""
 
 import math
 
 import torch
 
-from vcollect._backend.kernels import MASKED, Options, Tensors
+from vcollect._backend.passes import MASKED
 
+from .fields import Fields, Named, fetch, fetch_fields
 from .sum import merge
 
 
-def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    return merge(terms(inputs, row_data, options), options)
+def local_state(inputs: Fields, params: Named) -> Fields:
+    return merge(terms(inputs, params), params)
 
 
-def finish(fields: Tensors, options: Options) -> Tensors:
-    return [fields[0] / options[2]]
+def finish(state: Fields, params: Named) -> Fields:
+    return [state[0] / params.term_divisor]
 
 
-def terms(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
+def terms(inputs: Fields, params: Named) -> Fields:
     input, target = inputs
-    log_input, log_target = bool(options[0]), bool(options[1])
+    log_input, log_target = params.log_input, params.log_target
     return [_weigh(target, _log_ratio(input, target, log_input, log_target), log_target)]
 
 
-def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    return terms_gradient([*inputs, row_data[0]], (), options)
+def gradient(inputs: Fields, params: Named) -> Fields:
+    return terms_gradient([*inputs, params.grad_loss / params.term_divisor], params)
 
 
-def terms_gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
+def terms_gradient(inputs: Fields, params: Named) -> Fields:
     input, target, upstream = inputs
-    log_input, log_target = bool(options[0]), bool(options[1])
+    log_input, log_target = params.log_input, params.log_target
     weight = target.exp() if log_target else target
-    of_input = -weight if log_input else torch.where((input == 0) & (weight == 0), -math.inf, -weight / input)
-    of_target = _log_ratio(input, target, log_input, log_target) + 1
+    by_input = -weight if log_input else torch.where((input == 0) & (weight == 0), -math.inf, -weight / input)
+    by_target = _log_ratio(input, target, log_input, log_target) + 1
     if log_target:
-        of_target = _weigh(target, of_target, log_target)
-    absent, scale = _absent(target, log_target), upstream / options[2]
-    return [torch.where(absent, 0.0, slope * scale) for slope in (of_input, of_target)]
+        by_target = _weigh(target, by_target, log_target)
+    absent = _absent(target, log_target)
+    return [torch.where(absent, 0.0, derivative * upstream) for derivative in (by_input, by_target)]
 
 
 def _absent(target: torch.Tensor, log_target: bool) -> torch.Tensor:

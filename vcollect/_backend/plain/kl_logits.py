@@ -1,49 +1,56 @@
-"""The twin of kernels/states/kl_logits.h."""
+"""The twin of kernels/passes/kl_logits.h."""
 
 import math
 
 import torch
 
-from vcollect._backend.kernels import MASKED, Options, Tensors
+from vcollect._backend.passes import MASKED
 
-from . import max_sum
-from .class_loss import counted, if_counted, mask_counts, rate, scale
+from . import loss, max_sum
+from .fields import Fields, Named, fetch_fields
 
 _MOMENT_SCALE = 2.0**-40
 
 
-def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
+def local_state(inputs: Fields, params: Named) -> Fields:
     p, q = inputs
     unmatched = ((q == -math.inf) & (p > MASKED)).any(-1).to(p.dtype)
-    return *_merge(p, 1.0, q, 1.0, 0.0, options), unmatched, mask_counts(row_data[0], p)
+    return *_merge(p, 1.0, q, 1.0, 0.0, params.rate), unmatched, loss.active_by_mask(params, p)
 
 
-def merge(fields: Tensors, options: Options) -> Tensors:
-    max_p, sum_p, max_q, sum_q, moments, unmatched, counts = fields
-    return *_merge(max_p, sum_p, max_q, sum_q, moments, options), unmatched.sum(-1), counts.sum(-1)
+def merge(states: Fields, params: Named) -> Fields:
+    max_p, sum_p, max_q, sum_q, moments, unmatched, active_ranks = states
+    return *_merge(max_p, sum_p, max_q, sum_q, moments, params.rate), unmatched.sum(-1), active_ranks.sum(-1)
 
 
-def finish(fields: Tensors, options: Options) -> Tensors:
-    _, sum_p, _, sum_q, _, _, counts = fields
-    divergence = _mean(fields) / options[0] + (max_sum.normaliser(sum_q) / sum_p).log()
-    return *if_counted(counted(counts, options), divergence.clamp(min=0)), counted(counts, options)
+def row_status(state: Fields, params: Named) -> torch.Tensor:
+    return loss.status_of(state[-1], params)
 
 
-def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    (x_p, x_q), state = inputs, row_data[3]
-    fields = max_p, sum_p, max_q, sum_q, _, _, counts = max_sum.columns(state)
-    sum_p, sum_q = max_sum.normaliser(sum_p), max_sum.normaliser(sum_q)
-    p, q = (
-        max_sum.weights(x_p, max_p, rate(options)) / sum_p,
-        max_sum.weights(x_q, max_q, rate(options)) / sum_q,
-    )
-    factor = scale(row_data, options).view(-1, 1) + (sum_p + sum_q) * 0
-    gap = ((x_p - max_p) - (x_q - max_q) - _mean(fields)) / options[0]
-    return if_counted(counted(counts, options), max_sum.weigh(p, gap) * factor, (q - p) * factor)
+def finish(state: Fields, params: Named) -> Fields:
+    _, sum_p, _, sum_q, *_ = state
+    divergence = _mean_gap(state) * params.inverse_temperature + (max_sum.normaliser(sum_q) / sum_p).log()
+    return [divergence.clamp(min=0)]
 
 
-def _mean(fields: Tensors) -> torch.Tensor:
-    _, sum_p, _, _, moment, unmatched, _ = fields
+def save(state: Fields, status: torch.Tensor) -> Fields:
+    max_p, sum_p, max_q, sum_q, *_ = state
+    return max_p, max_sum.normaliser(sum_p), max_q, max_sum.normaliser(sum_q), _mean_gap(state), status
+
+
+def gradient(inputs: Fields, params: Named) -> Fields:
+    logits_p, logits_q = inputs
+    max_p, sum_p, max_q, sum_q, mean_gap, status = fetch_fields(params.saved)
+    p = max_sum.weights(logits_p, max_p, params.rate) / sum_p
+    q = max_sum.weights(logits_q, max_q, params.rate) / sum_q
+    # If either side has no softmax, neither has a gradient.
+    factor = loss.row_factor(params, params.inverse_temperature) + (sum_p + sum_q) * 0
+    gap = ((logits_p - max_p) - (logits_q - max_q) - mean_gap) * params.inverse_temperature
+    return loss.if_row_counts(status, max_sum.weigh(p, gap) * factor, (q - p) * factor)
+
+
+def _mean_gap(state: Fields) -> torch.Tensor:
+    _, sum_p, _, _, moment, unmatched, _ = state
     return torch.where(unmatched > 0, math.inf, moment) / max_sum.normaliser(sum_p) / _MOMENT_SCALE
 
 
@@ -53,11 +60,11 @@ def _merge(
     maxima_q: torch.Tensor,
     sums_q: torch.Tensor | float,
     moments: torch.Tensor | float,
-    options: Options,
-) -> Tensors:
-    max_p, sum_p = max_sum.merge(maxima_p, sums_p, rate(options))
-    max_q, sum_q = max_sum.merge(maxima_q, sums_q, rate(options))
-    decay = max_sum.weights(maxima_p, max_p[:, None], rate(options))
+    rate: float,
+) -> Fields:
+    max_p, sum_p = max_sum.merge(maxima_p, sums_p, rate)
+    max_q, sum_q = max_sum.merge(maxima_q, sums_q, rate)
+    decay = max_sum.weights(maxima_p, max_p[:, None], rate)
     shift = ((maxima_p - max_p[:, None]) - (maxima_q - max_q[:, None])) * _MOMENT_SCALE
     moment = torch.where(decay * sums_p == 0, 0.0, decay * (sums_p * shift + moments)).sum(-1)
     return max_p, sum_p, max_q, sum_q, moment

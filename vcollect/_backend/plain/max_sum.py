@@ -1,8 +1,10 @@
-"""The twin of kernels/states/max_sum.h. `rate` is log2(base) / temperature."""
+"""The twin of kernels/passes/max_sum.h. `rate` is log2(base) / temperature."""
 
 import math
 
 import torch
+
+LOG2_E = math.log2(math.e)
 
 
 def finite_max(x: torch.Tensor) -> torch.Tensor:
@@ -31,8 +33,3 @@ def normaliser(total: torch.Tensor) -> torch.Tensor:
 def weigh(weight: torch.Tensor, amount: torch.Tensor) -> torch.Tensor:
     """The product, which is 0 where the weight is, whatever the amount."""
     return torch.where(weight == 0, 0.0, weight * amount)
-
-
-def columns(state: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The fields of states [*rows, fields], each as a column."""
-    return state.view(-1, state.shape[-1], 1).unbind(1)

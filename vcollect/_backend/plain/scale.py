@@ -1,7 +1,7 @@
-"""The twin of kernels/states/scale.h."""
+"""The twin of kernels/passes/scale.h."""
 
-from vcollect._backend.kernels import Options, Tensors
+from .fields import Fields, Named, fetch, fetch_fields
 
 
-def forward(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    return [inputs[0] * row_data[0]]
+def forward(inputs: Fields, params: Named) -> Fields:
+    return [inputs[0] * params.factor]

@@ -1,11 +1,11 @@
-"""The twin of kernels/states/sum.h."""
+"""The twin of kernels/passes/sum.h."""
 
-from vcollect._backend.kernels import Options, Tensors
-
-
-def merge(fields: Tensors, options: Options) -> Tensors:
-    return [field.sum(-1) for field in fields]
+from .fields import Fields, Named, fetch, fetch_fields
 
 
-def finish(fields: Tensors, options: Options) -> Tensors:
-    return fields
+def merge(states: Fields, params: Named) -> Fields:
+    return [field.sum(-1) for field in states]
+
+
+def finish(state: Fields, params: Named) -> Fields:
+    return state

@@ -1,46 +1,56 @@
-"""The twin of kernels/states/token_stats.h."""
+"""The twin of kernels/passes/token_stats.h."""
 
 import math
 
 import torch
 
-from vcollect._backend.kernels import Options, Tensors
-
-from . import max_sum
-from .class_loss import counted, if_counted, label_fields, one_hot, rate, scale
+from . import loss, max_sum
+from .fields import Fields, Named, fetch, fetch_fields
 
 
-def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    (x,) = inputs
-    return *_merge(x, 1.0, 0.0, options), *label_fields(row_data[0], x, options)
+def local_state(inputs: Fields, params: Named) -> Fields:
+    (logits,) = inputs
+    return *_merge(logits, 1.0, 0.0, params.rate), *loss.label_fields(params, logits)
 
 
-def merge(fields: Tensors, options: Options) -> Tensors:
-    maxima, sums, moments, *label = fields
-    return *_merge(maxima, sums, moments, options), *[field.sum(-1) for field in label]
+def merge(states: Fields, params: Named) -> Fields:
+    maxima, sums, moments, *label = states
+    return *_merge(maxima, sums, moments, params.rate), *[field.sum(-1) for field in label]
 
 
-def finish(fields: Tensors, options: Options) -> Tensors:
-    top, total, moment, logit, owners, counts = fields
-    log_total, counts = max_sum.normaliser(total).log(), counted(counts, options, owners)
-    logprob = (logit - top) / options[0] - log_total
+def row_status(state: Fields, params: Named) -> torch.Tensor:
+    *_, owners, active_ranks = state
+    return loss.status_of(active_ranks, params, owners)
+
+
+def finish(state: Fields, params: Named) -> Fields:
+    top, total, moment, label_logit, _, _ = state
+    log_total = max_sum.normaliser(total).log()
+    logprob = (label_logit - top) * params.inverse_temperature - log_total
     entropy = log_total - math.log(2) * (moment / total)
-    return *if_counted(counts, logprob, entropy, top / options[0] + total.log()), counts
+    return logprob, entropy, top * params.inverse_temperature + total.log()
 
 
-def gradient(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    (x,), (labels, _, _, state) = inputs, row_data
-    top, total, moment, _, owners, counts = max_sum.columns(state)
-    of_logprob, of_entropy, of_logsumexp = max_sum.columns(scale(row_data, options))
-    p = max_sum.weights(x, top, rate(options)) / max_sum.normaliser(total)
-    surprise = math.log(2) * ((x - top) * rate(options) - moment / total)
-    slope = max_sum.weigh(p, of_logsumexp - of_logprob - of_entropy * surprise)
-    return if_counted(counted(counts, options, owners), slope + of_logprob * one_hot(labels, x, options))
+def save(state: Fields, status: torch.Tensor) -> Fields:
+    top, total, moment, *_ = state
+    return top, *loss.if_row_counts(status, max_sum.normaliser(total)), moment
 
 
-def _merge(
-    maxima: torch.Tensor, sums: torch.Tensor | float, moments: torch.Tensor | float, options: Options
-) -> Tensors:
-    top, total = max_sum.merge(maxima, sums, rate(options))
-    log2_decay = (maxima - top[:, None]) * rate(options)
+def gradient(inputs: Fields, params: Named) -> Fields:
+    (logits,) = inputs
+    top, total, moment = fetch_fields(params.saved)
+    grad_logprob, grad_entropy, grad_logsumexp = (
+        fetch(grad) * params.inverse_temperature
+        for grad in (params.grad_logprob, params.grad_entropy, params.grad_logsumexp)
+    )
+    p = max_sum.weights(logits, top, params.rate) / total
+    log_p_plus_entropy = math.log(2) * ((logits - top) * params.rate - moment / total)
+    grad = max_sum.weigh(p, grad_logsumexp - grad_logprob - grad_entropy * log_p_plus_entropy)
+    active = fetch(loss.active_by_label(params, logits))
+    return loss.if_row_counts(active, grad + grad_logprob * loss.one_hot(params, logits))
+
+
+def _merge(maxima: torch.Tensor, sums: torch.Tensor | float, moments: torch.Tensor | float, rate: float) -> Fields:
+    top, total = max_sum.merge(maxima, sums, rate)
+    log2_decay = (maxima - top[:, None]) * rate
     return top, total, max_sum.weigh(log2_decay.exp2(), sums * log2_decay + moments).sum(-1)

@@ -1,8 +1,8 @@
-"""The twin of kernels/states/weighted_sum.h."""
+"""The twin of kernels/passes/weighted_sum.h."""
 
 import torch
 
-from vcollect._backend.kernels import Options, Tensors
+from .fields import Fields, Named, fetch, fetch_fields
 
 from .max_sum import weigh, weights
 from .sum import finish, merge
@@ -10,10 +10,10 @@ from .sum import finish, merge
 __all__ = ["finish", "local_state", "merge", "terms"]
 
 
-def local_state(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
-    return merge(terms(inputs, row_data, options), options)
+def local_state(inputs: Fields, params: Named) -> Fields:
+    return merge(terms(inputs, params), params)
 
 
-def terms(inputs: Tensors, row_data: Tensors, options: Options) -> Tensors:
+def terms(inputs: Fields, params: Named) -> Fields:
     x, log_weight, top, total = inputs
-    return [weigh(torch.where(total == 0, 0.0, weights(log_weight, top, options[0]) / total), x)]
+    return [weigh(torch.where(total == 0, 0.0, weights(log_weight, top, params.rate) / total), x)]

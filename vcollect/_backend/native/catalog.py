@@ -1,0 +1,45 @@
+"""Every unit that a call can need, for building ahead of time."""
+
+import torch
+
+from vcollect._backend import selection
+from vcollect._backend.native import cpu, read_all, variants
+from vcollect._backend.native.cuda import kernels
+from vcollect._backend.passes import PASSES, TYPE_NAMES
+from vcollect._build import Target, Unit
+
+_MERGED_ACROSS_RANKS = [name for name, spec in PASSES.items() if spec.saved_fields or name == "logsumexp"]
+
+
+def all_units(target: Target) -> list[Unit]:
+    every = [variant for name in PASSES for variant in variants.all_variants(name)]
+    if not target.is_cuda:
+        merges = [cpu.unit(variants.merging_variant(name), merges=True) for name in _MERGED_ACROSS_RANKS]
+        return [*map(cpu.unit, every), *merges, read_all.CPU_UNIT]
+    traversals = [kernel for variant in every for kernel in kernels.all_of(variant)]
+    # A reduction along columns leaves the merge of its parts to a second kernel.
+    merged = [name for name, spec in PASSES.items() if spec.state_fields and (spec.saved_fields or spec.columns)]
+    return [*map(kernels.unit, (*traversals, *map(kernels.merge_states, merged))), read_all.CUDA_UNIT]
+
+
+def probe_unit(target: Target) -> Unit:
+    """A small unit, which shows whether building works."""
+    return _probe_unit(target.is_cuda)
+
+
+def backend_name(device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
+    """What serves such an input: "cuda", "cpu" or "torch". Builds a unit to find out.
+
+    It is "torch" too once any other unit has failed to build for such a device.
+    """
+    device, choice = torch.empty(0, device=device).device, selection.setting()
+    if not selection.is_native(device, choice) or dtype not in TYPE_NAMES:
+        return "torch"
+    missing = selection.load(_probe_unit(device.type == "cuda"), device, choice) is None
+    return "torch" if missing or selection.has_fallen_back(device) else device.type
+
+
+def _probe_unit(is_cuda: bool) -> Unit:
+    if is_cuda:
+        return kernels.unit(kernels.merge_states("logsumexp"))
+    return cpu.unit(variants.merging_variant("logsumexp"))

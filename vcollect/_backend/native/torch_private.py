@@ -1,0 +1,15 @@
+"""The private torch API that the native backend needs. The public routes cost more than a whole small call."""
+
+import torch
+
+# These take a shape, strides and a dtype, and allocate on the current device without the dispatcher.
+empty_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_cuda = torch._C._dynamo.guards._empty_strided_cuda
+
+if torch.backends.cuda.is_built():
+    cuda_device = torch._C._cuda_getDevice
+    cuda_stream = torch._C._cuda_getCurrentRawStream
+    cuda_is_capturing = torch._C._cuda_isCurrentStreamCapturing
+    # Memory from torch's allocator, on the current device, without the cost of a tensor.
+    cuda_allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+    cuda_free = torch._C._cuda_cudaCachingAllocator_raw_delete

@@ -1,0 +1,52 @@
+"""Remembers plans, so that a repeated call only fills in addresses and values, and launches.
+
+Checking a call's arguments and planning its kernels take several times as long as a launch. Both depend only
+on the options and on what `key_of` notes of the tensors, and never on their values.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from vcollect import _warnings
+from vcollect._backend.memory import address
+from vcollect._environment import variable
+
+CAPACITY = 4096
+ALIGNMENT = 32
+"""A plan depends on an address only modulo this many bytes."""
+
+Plan = TypeVar("Plan")
+
+_plans: OrderedDict[Hashable, Any] = OrderedDict()
+find = _plans.get
+forget = _plans.clear
+
+
+def key_of(options: tuple[object, ...], tensors: Sequence[torch.Tensor | None]) -> Hashable:
+    """All that a plan for these ordinary tensors may depend on. None if a kernel cannot read one as it is."""
+    key = (options, variable(b"VCOLLECT_BACKEND"))
+    for x in tensors:
+        if x is None:
+            key += (None,)  # type: ignore[assignment]
+        elif (pointer := address(x)) is None:
+            return None
+        else:
+            key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, pointer % ALIGNMENT)  # type: ignore[assignment]
+    return key
+
+
+def remember(key: Hashable, make: Callable[[], Plan]) -> Plan:
+    """Makes a plan, and keeps it in place of the oldest.
+
+    One whose making warns is not kept, so that each place in the program that makes such a call is warned.
+    """
+    warnings_before = _warnings.calls()
+    plan = make()
+    if _warnings.calls() == warnings_before:
+        _plans[key] = plan
+        if len(_plans) > CAPACITY:
+            _plans.popitem(last=False)
+    return plan

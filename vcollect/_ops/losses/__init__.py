@@ -1,0 +1,80 @@
+"""What the losses over rows of logits share. A `Loss` says what to compute, and `compute` does the rest.
+
+`plan` checks a call and plans its passes. `forward` runs them, `faults` explains bad data, and `function`
+joins forward and backward for autograd.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vcollect._ops import arguments, dtensors, planning
+from vcollect._ops.autograd import apply
+from vcollect._ops.losses.function import LossFunction, without_gradient
+from vcollect._ops.losses.loss import Loss
+from vcollect._ops.losses.plan import REDUCTIONS, Call, by_name, facts, plan_for_logits
+from vcollect._ops.losses import row_arguments
+from vcollect._ops.losses.row_arguments import Denominator
+from vcollect._ranks import checks
+from vcollect._ranks.sharding import Sharding, resolve
+
+__all__ = ["REDUCTIONS", "Denominator", "Loss", "compute"]
+
+
+def compute(
+    name: str,
+    describe: Callable[..., Loss],
+    options: tuple[Any, ...],
+    logits: tuple[torch.Tensor, ...],
+    logit_names: tuple[str, ...],
+    *,
+    labels: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
+    reduction: str = "none",
+    denominator: Denominator = None,
+    sharding: Sharding | None = None,
+) -> Any:
+    """The value of a loss, or the tuple of its values, with autograd, on ordinary tensors or DTensors.
+
+    `describe(dtype, *options)` checks the loss's own options. `logits` are in the order of its kernels, and
+    `logit_names` are what the user calls them.
+    """
+    if arguments.is_dtensor(logits[0]) or arguments.is_dtensor(logits[-1]):
+        per_row = ("target", labels) if mask is None else ("mask", mask)
+        named = by_name(logits, logit_names)
+        split = dtensors.Split(named, sharding, reduction, rows=per_row)
+        local = dict(zip(named, split.locals, strict=True))
+        value = compute(
+            name,
+            describe,
+            options,
+            tuple([local[each] for each in logit_names]),
+            logit_names,
+            labels=split.rows if mask is None else None,
+            mask=None if mask is None else split.rows,
+            reduction=reduction,
+            denominator=dtensors.whole(denominator),
+            sharding=split.sharding,
+        )
+        wrap = split.per_row if reduction == "none" else split.replicated
+        return tuple([wrap(each) for each in value]) if isinstance(value, tuple) else wrap(value)
+
+    mesh, placement = resolve(sharding)
+    as_tensor = number = None
+    if denominator is not None:
+        denominator = row_arguments.beside(denominator, logits[0])
+        as_tensor, number = row_arguments.for_plan(denominator)
+    plan = planning.prepare(
+        name,
+        mesh,
+        plan_for_logits,
+        (logits[0], logits[1] if len(logits) > 1 else None, labels, mask, as_tensor),
+        (logit_names, reduction, number, placement, checks.active(), describe, *options),
+        lambda plan: facts(plan, by_name(logits, logit_names).values(), labels, mask, denominator, placement),
+    )
+    if mesh[0] is not None:
+        for argument, x in by_name(logits, logit_names).items():
+            checks.expect_shards(argument, x, (-1,), mesh[0])
+    params = row_arguments.for_kernels(labels, mask, denominator, logits[0], plan.dtype)
+    return apply(LossFunction, logits, (Call(name, plan, *mesh), params), without_gradient, plan.untraced)

@@ -1,0 +1,51 @@
+"""The forward pass of a loss: one read of the logits for each of its passes, and one collective after each."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from vcollect import _backend as backend
+from vcollect._ops.losses.plan import Call, without_padding
+from vcollect._ranks import collectives
+from vcollect._ranks.columns import Coverage, gather_with_columns
+
+
+class Rows(NamedTuple):
+    results: backend.Results
+    """Those of the last pass, over the whole vocabulary."""
+    kept: dict[str, torch.Tensor]
+    """The parameters that backward takes from forward."""
+    coverage: Coverage | None
+    """The columns of each rank of `vocab`, if they travelled."""
+
+
+def read_rows(call: Call, logits: backend.Tensors, params: dict[str, Any]) -> Rows:
+    """Runs the passes on this rank's logits. It adds to `params` what each saves for the next."""
+    plan, vocab = call.plan, call.vocab
+    logits, kept, coverage = without_padding(logits, plan), {}, None
+    for read in plan.reads:
+        results = read.planned.run(logits, params)
+        name = read.planned.request.name
+        if vocab is not None:
+            # Where the shards lie matters only to labels and to padding, and is sent once.
+            if coverage is None and (plan.loss.has_labels or plan.columns.vocab_size is not None):
+                states, coverage = gather_with_columns(results["state"], plan.columns, vocab)
+            else:
+                states = collectives.gather(results["state"], vocab)
+            results = backend.merge(name, states, params, read.results)
+        if name != plan.loss.passes[-1]:
+            kept[f"{name}_saved"] = params[f"{name}_saved"] = results["saved"]
+    if "saved" in results:
+        kept["saved"] = results["saved"]
+        if coverage is not None and plan.columns.vocab_size is None and params.get("label_smoothing"):
+            kept["classes"] = coverage.widths.sum().to(plan.dtype)  # only the collective has told them
+    return Rows(results, kept, coverage)
+
+
+def average_over_batch(call: Call, totals: torch.Tensor, params: backend.Params) -> backend.Results:
+    """The "loss" and "divisor" of all ranks' rows, from the totals of this rank's."""
+    if call.batch is not None:
+        totals = collectives.total(totals.double(), call.batch)
+    loss, divisor = backend.average(totals.to(call.plan.dtype), params)
+    scale = call.plan.gradient_scale
+    return {"loss": loss, "divisor": divisor if scale == 1 else divisor / scale}

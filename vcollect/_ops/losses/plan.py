@@ -1,0 +1,188 @@
+"""Checks the arguments that every loss takes, and plans its passes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed import ProcessGroup
+
+from vcollect import _backend as backend
+from vcollect._ops import arguments
+from vcollect._ops.autograd import is_recorded
+from vcollect._ops.exchange import raises_on_data
+from vcollect._ops.losses import row_arguments
+from vcollect._ops.losses.loss import Loss
+from vcollect._ops.losses.row_arguments import Denominator
+from vcollect._ranks import checks
+from vcollect._ranks.columns import Columns, columns_of
+from vcollect._ranks.sharding import Placement, gradient_scale
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class Read(NamedTuple):
+    """One pass over this rank's logits."""
+
+    planned: backend.Planned
+    results: tuple[str, ...]
+    """What is wanted of the whole rows. With a split vocabulary the pass gives states, and their merge this."""
+
+
+class LossPlan(NamedTuple):
+    loss: Loss
+    reduction: str
+    dtype: torch.dtype
+    columns: Columns
+    gradient_scale: int
+    is_padded: bool
+    """Whether any logits have more than `columns.width` columns."""
+    params: dict[str, Any]
+    """Those that are the same for every call."""
+    reads: tuple[Read, ...] = ()
+    raises_on_data: bool = False
+    untraced: bool = False
+
+
+class Call(NamedTuple):
+    """A plan, and the ranks that this call runs it on."""
+
+    name: str
+    plan: LossPlan
+    vocab: ProcessGroup | None
+    batch: ProcessGroup | None
+
+
+def by_name(logits: Sequence[torch.Tensor | None], names: Sequence[str]) -> dict[str, Any]:
+    """For messages, in the order of the public functions' arguments: the student before the teacher."""
+    return {name: logits[names.index(name)] for name in sorted(names)}
+
+
+def plan_for_logits(
+    untraced: bool,
+    first: torch.Tensor,
+    second: torch.Tensor | None,
+    labels: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    denominator_tensor: torch.Tensor | None,
+    logit_names: tuple[str, ...],
+    reduction: str,
+    denominator_number: float | None,
+    placement: Placement,
+    checking: bool,
+    describe: Callable[..., Loss],
+    *options: Any,
+) -> LossPlan:
+    """The `make` of `planning.prepare`."""
+    named = by_name((first, second), logit_names)
+    for name, x in named.items():
+        arguments.floating(name, x)
+    names, logits = list(named), tuple([named[name] for name in logit_names])
+    arguments.same_device(names[0], named[names[0]], names[-1], named[names[-1]])
+    dtype = backend.state_dtype(*[x.dtype for x in logits])
+    denominator = denominator_number if denominator_tensor is None else denominator_tensor
+    shapes = {name: x.shape for name, x in named.items()}
+    plan = check(describe(dtype, *options), shapes, first, dtype, labels, mask, reduction, denominator, placement)
+
+    raises, recorded = raises_on_data(first, checking), is_recorded(*logits)
+    if reduction == "none":
+        results = ["values"]
+    elif placement.batch_ranks > 1:
+        results = ["totals"]
+    else:
+        results = ["loss", "divisor"] if raises or recorded else ["loss"]
+    results += ["saved"] * recorded + ["row_status"] * raises
+    inputs = without_padding(logits, plan) if untraced else None
+    reads = plan_reads(plan.loss, first.ndim, inputs, tuple(results), placement)
+    return plan._replace(reads=reads, raises_on_data=raises, untraced=untraced)
+
+
+def plan_reads(
+    loss: Loss, ndim: int, inputs: backend.Tensors | None, results: tuple[str, ...], placement: Placement
+) -> tuple[Read, ...]:
+    """The passes that give `results` from logits of `ndim` dimensions. `backend.plan` describes `inputs`."""
+    reads = []
+    for name in loss.passes:
+        wanted = results if name == loss.passes[-1] else ("saved",)
+        local = ("state",) if placement.vocab_ranks > 1 else wanted
+        request = backend.Reduction(name, (ndim - 1,), local, None, loss.transform)
+        reads.append(Read(backend.plan(request, inputs), wanted))
+    return tuple(reads)
+
+
+def check(
+    loss: Loss,
+    shapes: Mapping[str, torch.Size],
+    like: torch.Tensor,
+    dtype: torch.dtype,
+    labels: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    reduction: str,
+    denominator: Denominator,
+    placement: Placement,
+) -> LossPlan:
+    """A plan with no reads yet. `shapes` are those of the logits, and `like` is on their device."""
+    arguments.choice("reduction", reduction, REDUCTIONS)
+    shape, columns = _check_shapes(shapes, placement)
+    if loss.has_labels:
+        row_arguments.check_labels(labels, shape, like)
+    elif mask is not None:
+        row_arguments.check_per_row("mask", mask, shape, like)
+    row_arguments.check_denominator(denominator, reduction, like)
+    params = {
+        "vocab_start": columns.start,
+        "shard_width": columns.width,
+        "vocab_ranks": placement.vocab_ranks,
+        "by_row_count": reduction == "mean" and denominator is None,
+        # A call, or its forward pass, replaces those of these that it has.
+        "classes": columns.vocab_size or columns.width,
+        "denominator": 1.0,
+        "mask": None,
+        "divisor": None,
+        **loss.params,
+    }
+    is_padded = any([each[-1] != columns.width for each in shapes.values()])  # noqa: C419 (for torch.compile)
+    return LossPlan(loss, reduction, dtype, columns, gradient_scale(placement), is_padded, params)
+
+
+def _check_shapes(shapes: Mapping[str, torch.Size], placement: Placement) -> tuple[torch.Size, Columns]:
+    (name, shape), (other_name, other) = next(iter(shapes.items())), list(shapes.items())[-1]
+    if not shape or not other:
+        raise ValueError(f"{other_name if shape else name} is a scalar; expected the classes on the last dimension")
+    padded = placement.vocab_size is not None and placement.vocab_ranks == 1
+    if shape[:-1] != other[:-1] or (shape[-1] != other[-1] and not padded):
+        raise ValueError(f"{name} has shape {tuple(shape)} and {other_name} {tuple(other)}; expected one shape")
+    columns = columns_of(placement, min(shape[-1], other[-1]))
+    if placement.vocab_ranks == 1 and columns.width == 0:
+        raise ValueError(f"{name} has shape {tuple(shape)}; expected at least one class on the last dimension")
+    return shape, columns
+
+
+def without_padding(logits: backend.Tensors, plan: LossPlan) -> backend.Tensors:
+    return tuple([x[..., : plan.columns.width] for x in logits]) if plan.is_padded else logits
+
+
+def facts(
+    plan: LossPlan,
+    floats: Iterable[torch.Tensor | None],
+    labels: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    denominator: Denominator,
+    placement: Placement,
+) -> list[checks.Facts]:
+    """What the ranks of `vocab`, and of `batch`, have to agree on. The first of `floats` has the rows."""
+    floats = list(floats)
+    assert floats[0] is not None
+    per_call = row_arguments.for_kernels(labels, mask, denominator, floats[0], plan.dtype)
+    given = None if denominator is None else torch.as_tensor(per_call["denominator"], dtype=plan.dtype).item()
+    common: checks.Facts = {
+        "the dtypes": [None if x is None else x.dtype for x in floats],
+        "the device type": [None if x is None else x.device.type for x in floats],
+        **plan.loss.options,
+        "reduction": plan.reduction,
+        "denominator": given,
+        "vocab_size": plan.columns.vocab_size,
+        "grad_sync": placement.grad_sync,
+        "which gradients are needed": [x is not None and is_recorded(x) for x in floats],
+    }
+    per_row = {"target": per_call["labels"]} if plan.loss.has_labels else {"mask": per_call.get("mask")}
+    return [{**common, "the shape of the rows": tuple(floats[0].shape[:-1]), **per_row}, common]

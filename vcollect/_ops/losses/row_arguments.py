@@ -1,0 +1,94 @@
+"""The arguments that say which rows count, and for how much: labels, mask and denominator.
+
+Each has a check, which is part of a plan, and a conversion to what a kernel takes, which every call makes.
+"""
+
+import torch
+
+from vcollect._ops import arguments
+
+Denominator = float | torch.Tensor | None
+
+
+def check_labels(labels: torch.Tensor | None, shape: torch.Size, like: torch.Tensor) -> None:
+    """`shape` is that of the logits, and `like` is on their device."""
+    arguments.tensor("target", labels)
+    assert labels is not None
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype is torch.bool:
+        raise TypeError(f"target has dtype {labels.dtype}; expected integer class ids")
+    check_per_row("target", labels, shape, like)
+
+
+def check_per_row(name: str, value: torch.Tensor, shape: torch.Size, like: torch.Tensor) -> None:
+    arguments.tensor(name, value)
+    arguments.same_device(name, value, "the logits", like)
+    if value.shape != shape[:-1]:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}; expected {tuple(shape[:-1])}, that of the logits "
+            "without their last dimension, the classes"
+        )
+
+
+def beside(denominator: Denominator, like: torch.Tensor) -> Denominator:
+    """A denominator in a CPU tensor is taken as a number where the logits are elsewhere."""
+    if not isinstance(denominator, torch.Tensor) or not isinstance(like, torch.Tensor) or like.is_cpu:
+        return denominator
+    is_number = denominator.numel() == 1 and not denominator.requires_grad and not arguments.is_dtensor(denominator)
+    return denominator.item() if denominator.is_cpu and is_number else denominator
+
+
+def check_denominator(value: Denominator, reduction: str, like: torch.Tensor) -> None:
+    if value is None:
+        return
+    if reduction != "mean":
+        raise ValueError(f"denominator is given with reduction {reduction!r}; expected 'mean'")
+    if not isinstance(value, torch.Tensor):
+        _number(value)
+        return
+    arguments.tensor("denominator", value)
+    if value.numel() != 1 or value.is_complex() or value.requires_grad:
+        raise ValueError("denominator is a tensor that is not one real number, or that requires a gradient")
+    arguments.same_device("denominator", value, "the logits", like)
+
+
+def for_plan(denominator: Denominator) -> tuple[torch.Tensor | None, object]:
+    """The denominator as a tensor or as an option. A count of tokens changes at every step, so all valid
+    numbers share one plan."""
+    if isinstance(denominator, torch.Tensor):
+        return denominator, None
+    return None, 1 if type(denominator) in (int, float) and _is_in_range(denominator) else denominator  # type: ignore[arg-type]
+
+
+def for_kernels(
+    labels: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    denominator: Denominator,
+    like: torch.Tensor,
+    dtype: torch.dtype,
+) -> dict[str, torch.Tensor | float]:
+    """The parameters for those of the checked arguments that are given. `dtype` is that of the loss."""
+    params: dict[str, torch.Tensor | float] = {}
+    if labels is not None:
+        params["labels"] = labels if labels.dtype is torch.int64 else labels.long()
+    if mask is not None:
+        params["mask"] = mask if mask.dtype is torch.bool else _as_bytes(mask)
+    if isinstance(denominator, torch.Tensor):
+        params["denominator"] = denominator.reshape(()).to(dtype)
+    elif denominator is not None:
+        # A compiled graph takes any number as a tensor, and would take each float as a new constant.
+        compiling = torch.compiler.is_compiling()
+        params["denominator"] = like.new_full((), float(denominator), dtype=dtype) if compiling else float(denominator)
+    return params
+
+
+def _as_bytes(mask: torch.Tensor) -> torch.Tensor:
+    """2 stands for anything but 0 and 1."""
+    return (mask != 0).to(torch.uint8) * 2 - (mask == 1).to(torch.uint8)
+
+
+def _number(value: float) -> float:
+    return arguments.number("denominator", value, "a positive number", _is_in_range)
+
+
+def _is_in_range(denominator: float) -> bool:
+    return 0 <= denominator <= 3.4e38  # it has to fit a float32
