@@ -8,7 +8,7 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-from vcollect._backend.build import source_folder
+from vcollect._build import source_folder
 
 checkout, site = (Path(argument).resolve() for argument in sys.argv[1:])
 tracked = subprocess.check_output(["git", "ls-files", "vcollect", "kernels"], cwd=checkout, text=True)

@@ -12,7 +12,8 @@ SHARED = {"_tracing", "_warnings"}
 MAY_IMPORT = {
     "_ops": {"_ranks", "_backend"},
     "_ranks": set(),
-    "_backend": set(),
+    "_backend": {"_build"},
+    "_build": set(),
     "_watch": {"virtual"},
     "virtual": set(),
 }

@@ -9,7 +9,7 @@ from cli_calls import assert_refused, vcollect
 
 import vcollect as vc
 from vcollect import _backend
-from vcollect._backend.build import BuildError
+from vcollect._build import BuildError
 from vcollect._cli import bench as command
 from vcollect._cli.bench import measure, report, sweep, timing
 from vcollect._cli.bench.rows import ROWS, Row

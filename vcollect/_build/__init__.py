@@ -4,7 +4,7 @@ NVRTC compiles a CUDA unit to a cubin, inside this process. Ninja and the C++ co
 shared library. Nothing here knows which kernels exist: the caller writes each unit's source.
 """
 
-from .build import build_missing
+from .build import build_missing, check_tools, find_prebuilt
 from .errors import BuildError, CacheError, MissingToolError
 from .loading import forget, load_cubin, load_library
 from .ptxas import ResourceUsage, resource_usage
@@ -19,6 +19,8 @@ __all__ = [
     "Target",
     "Unit",
     "build_missing",
+    "check_tools",
+    "find_prebuilt",
     "forget",
     "header",
     "load_cubin",

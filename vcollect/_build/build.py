@@ -81,6 +81,15 @@ def build_missing(jobs: Sequence[Job], progress: Callable[[str], None] | None = 
     return paths
 
 
+def check_tools(target: Target) -> None:
+    """Raise MissingToolError unless units can be compiled for `target`. For a CPU this runs the compiler."""
+    if target.is_cuda:
+        find_nvrtc(target)
+    else:
+        toolchain.find_cxx()
+        toolchain.find_ninja()
+
+
 def _compiler_key(target: Target) -> str:
     """The compiler's part of a file's name. A cubin's starts with its major version of CUDA: "cuda13-"."""
     if not target.is_cuda:

@@ -80,9 +80,9 @@ class Slot:
     def lock(self) -> Iterator[None]:
         """Keep other threads and processes from building this unit. A killed holder lets go.
 
-        The filelock package does not promise that. Where there is no flock it falls back to a marker file,
-        which a killed process leaves behind. The releases that can turn that off (3.30 and later, which torch
-        does not require) install an audit hook, which slows the whole process.
+        `filelock.FileLock` does not promise that. Where there is no flock it falls back to a marker file,
+        which stays for good if its holder is killed on another node. Only releases later than torch requires
+        can turn that off, and they install an audit hook that slows the whole process.
         """
         import fcntl  # absent on Windows, where this module must still import
 

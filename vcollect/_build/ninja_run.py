@@ -45,6 +45,7 @@ def _build_files(jobs: Sequence[tuple[Unit, Target]]) -> dict[str, str]:
     compiler = find_cxx().command
     rules = [
         "rule compile",
+        # The first echo ends any unfinished line of the compiler's, so that the marker starts its own.
         f"  command = $line -o $out && echo && echo {_FINISHED}$out",
         "  description = $out",
     ]

@@ -56,6 +56,11 @@ def find_nvrtc(target: Target) -> Nvrtc:
     )
 
 
+def torch_cuda_major() -> int | None:
+    """The major version of CUDA that torch was built for, or None for a CPU build."""
+    return int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
+
+
 def _problem_with(nvrtc: Nvrtc, target: Target) -> str | None:
     major = nvrtc.version[0]
     if driver.is_too_old_for(major):
@@ -65,8 +70,9 @@ def _problem_with(nvrtc: Nvrtc, target: Target) -> str | None:
     oldest = nvrtc.targets[0]
     if target.capability < oldest.capability:
         return f"needs a GPU of {oldest.arch} or later, so {target.arch} needs NVRTC 12"
-    needed = f"NVRTC {_FIRST_RELEASE[target.arch]} or later" if target.arch in _FIRST_RELEASE else None
-    return f"does not know {target.arch}, which needs {needed or 'a later NVRTC, if such a GPU exists'}"
+    if release := _FIRST_RELEASE.get(target.arch):
+        return f"does not know {target.arch}, which needs NVRTC {release} or later"
+    return f"does not know {target.arch}, only {', '.join(known.arch for known in nvrtc.targets)}"
 
 
 def _candidates() -> list[str]:
@@ -80,8 +86,8 @@ def _candidates() -> list[str]:
     preferred = [*with_torch, *chosen] if torch.version.cuda else [*chosen, *with_torch]
     installed = sorted(_TOOLKIT_PREFIX.glob("cuda*/lib64"))
 
-    torch_major = [int(torch.version.cuda.split(".")[0])] if torch.version.cuda else []
-    names = [f"libnvrtc.so.{major}" for major in dict.fromkeys([*torch_major, *_CUDA_MAJORS])]
+    torch_major = torch_cuda_major()
+    names = [f"libnvrtc.so.{major}" for major in (torch_major, *_CUDA_MAJORS) if major]
     # A bare name leaves the search to the system's loader, as torch does in NVIDIA's containers.
     files = [*_files_in(preferred, names), *names, *_files_in(installed, names)]
     if torch_major:

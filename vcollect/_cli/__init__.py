@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import vcollect
-from vcollect._backend.build import BuildError
+from vcollect._build import BuildError
 from vcollect._cli import bench, build, doctor, run, verify, watch
 from vcollect._cli.errors import Failure, UsageError, report
 

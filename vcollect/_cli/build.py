@@ -4,9 +4,10 @@ import argparse
 
 import torch
 
-from vcollect._backend import build, cache
-from vcollect._backend.target import Target
+from vcollect import _backend
+from vcollect._build import CacheError, MissingToolError, Target, build_missing, cache, check_tools
 from vcollect._cli.errors import UsageError
+from vcollect._cli.options import visible_gpus
 from vcollect._cli.output import progress
 
 _DESCRIPTION = """\
@@ -14,14 +15,16 @@ Compile every kernel, for every pairing of dtypes, into the cache. Later runs
 with the same cache start at once and need no compiler.
 
 By default it builds for this machine's CPU and its visible GPUs. --arch names
-other targets, and needs no GPU.
+other targets, and needs no GPU. GPU kernels need no C++ compiler: without one,
+the CPU's are left out, unless --arch names a CPU level.
 """
 _EPILOG = """\
 examples:
   vcollect build
   VCOLLECT_CACHE_DIR=/opt/vcollect vcollect build --arch sm_80 sm_90 x86-64-v3
 
-MAX_JOBS limits the parallel compilers; CXX and CUDA_HOME choose them.
+MAX_JOBS limits the parallel compilers. CXX chooses the C++ compiler, and
+CUDA_HOME names a place to find NVRTC.
 VCOLLECT_TRUST_CACHE=1 allows a cache that other users can write to.
 """
 
@@ -48,14 +51,15 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> int:
     """Build what the cache lacks, with progress on stderr."""
     targets = _targets(args.arch)
+    jobs = [(unit, target) for target in targets for unit in _backend.all_units(target)]
     try:
-        paths = build.build_missing(build.all_libraries(targets), progress)
-    except build.CacheError as error:
-        raise build.CacheError(
+        build_missing(jobs, progress)
+    except CacheError as error:
+        raise CacheError(
             f"{error}\nUntil then nothing can be built ahead of time, and each process compiles the kernels "
-            "that it lacks in a private temporary folder"
+            "that it lacks, in memory or in a private temporary folder"
         ) from error
-    print(f"{len(paths)} libraries for {', '.join(target.arch for target in targets)} are in {cache.root()}")
+    print(f"{len(jobs)} kernels for {', '.join(target.arch for target in targets)} are in {cache.root()}")
     return 0
 
 
@@ -65,7 +69,14 @@ def _targets(names: list[str]) -> list[Target]:
     except ValueError as error:
         raise UsageError(f"--arch: {error}") from None
     if not any(target.is_cuda for target in targets):
-        targets |= {Target.of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+        targets |= {Target.of(gpu) for gpu in visible_gpus()}
     if all(target.is_cuda for target in targets):
-        targets.add(Target.of(torch.device("cpu")))
+        cpu = Target.of(torch.device("cpu"))
+        try:
+            check_tools(cpu)
+            targets.add(cpu)
+        except MissingToolError as error:
+            if not targets:
+                raise
+            progress(f"The CPU kernels are left out, because {error}")
     return sorted(targets)

@@ -59,3 +59,9 @@ def require_device(device: torch.device) -> None:
         raise UsageError(f"--device is {device}, but torch finds no GPU: 'vcollect doctor' says why")
     if (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(f"--device is {device}, but the last GPU is cuda:{torch.cuda.device_count() - 1}")
+
+
+def visible_gpus() -> list[torch.device]:
+    """The GPUs that torch can use. Under too old a driver it counts GPUs, but cannot use them."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cuda", index) for index in range(count)]
