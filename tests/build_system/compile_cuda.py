@@ -1,36 +1,93 @@
-"""Compile the real CUDA kernels, which needs nvcc but no GPU: `python tests/build_system/compile_cuda.py`.
+"""Compile the real CUDA kernels, and fail on a register spill. It needs NVRTC, but no GPU.
 
-The sources are the same for every architecture. So one architecture gets every library, and each of the
-others a covering set: enough to show that it has the instructions that the headers and the dtypes ask for.
+The sources are the same for every architecture. So one architecture gets every kernel, and each of the others
+a covering set: enough to show that it has the instructions that the headers and the dtypes ask for.
 """
 
-import itertools
-from collections import defaultdict
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
-from vcollect._backend import build
-from vcollect._backend.kernels import NATIVE_DTYPES
-from vcollect._backend.target import Target
-from vcollect._cli.output import progress
+from vcollect._backend import all_units
+from vcollect._build import ResourceUsage, Target, Unit, resource_usage
+from vcollect._build.nvrtc import Nvrtc
+from vcollect._build.nvrtc_search import find_nvrtc
+from vcollect._build.parallel import in_threads
+from vcollect._build.sources import included_files
 
 IN_FULL = Target("sm_90")
-IN_PART = (Target("sm_80"), Target("sm_100"))
+IN_PART = (Target("sm_75"), Target("sm_80"), Target("sm_100"))
+WITH_OLD_NVRTC = Target("sm_70")
+
+ALLOWED_SPILLS: dict[str, str] = {}
+"""The names of the kernels that may spill registers on IN_FULL, each with the reason why that is accepted."""
 
 
-def covering_set(target: Target) -> list[build.Library]:
-    """One library of each kernel. The kernels with the same number of inputs take turns with the dtypes."""
-    # In the list of pairs of dtypes, a step of this size changes both the first and the second.
-    turns = defaultdict(lambda: itertools.count(step=len(NATIVE_DTYPES) + 1))
+def features(unit: Unit) -> set[str]:
+    """The headers that a unit includes, and the parts of its name, such as its traversal and its dtypes."""
+    return {*included_files(unit), *unit.name.split("-")}
+
+
+def covering_set(units: Sequence[Unit]) -> list[Unit]:
+    """A few units that have every feature among them."""
+    uncovered = {unit: features(unit) for unit in units}
     chosen = []
-    for _, group in itertools.groupby(build.all_libraries([target]), lambda library: library.kernel):
-        variants = list(group)
-        inputs = len(variants[0].dtypes)
-        chosen.append(variants[next(turns[inputs]) % len(variants)])
+    while any(uncovered.values()):
+        chosen.append(best := max(uncovered, key=lambda unit: len(uncovered[unit])))
+        uncovered = {unit: own - uncovered[best] for unit, own in uncovered.items()}
     return chosen
 
 
-def libraries_to_compile() -> list[build.Library]:
-    return [*build.all_libraries([IN_FULL]), *itertools.chain(*map(covering_set, IN_PART))]
+def spill_problems(usages: Mapping[str, ResourceUsage], allowed: Mapping[str, str]) -> list[str]:
+    """A line for each spill that is not listed with a reason, and for each listed one that is gone."""
+    spills = {name: usage for name, usage in usages.items() if usage.spills}
+    unlisted = [
+        f"{name} spills {usage.spill_store_bytes} bytes at {usage.registers} registers: "
+        "fix that, or list it in ALLOWED_SPILLS with the reason"
+        for name, usage in sorted(spills.items())
+        if not allowed.get(name)
+    ]
+    gone = [f"{name} does not spill: remove it from ALLOWED_SPILLS" for name in allowed if name not in spills]
+    return unlisted + gone
+
+
+def matching_units(target: Target, pattern: str) -> list[Unit]:
+    return [unit for unit in all_units(target) if fnmatchcase(unit.name, pattern)]
+
+
+def compile_covering_set(nvrtc: Nvrtc, target: Target, pattern: str) -> None:
+    units = covering_set(matching_units(target, pattern))
+    compiled = list(in_threads(lambda unit: nvrtc.compile(unit, target), units))
+    print(f"{len(compiled)} kernels compile for {target.arch} with NVRTC {nvrtc.release}", flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="*", help="only kernels whose names match: '*bf16*'")
+    parser.add_argument("--old-nvrtc", metavar="FILE", help="a libnvrtc.so.12 to try as well")
+    parser.add_argument("--verbose", action="store_true", help="print each kernel's registers and stack")
+    args = parser.parse_args(arguments)
+    if not (units := matching_units(IN_FULL, args.pattern)):
+        parser.error(f"no kernel's name matches {args.pattern!r}")
+
+    for target in IN_PART:
+        compile_covering_set(find_nvrtc(target), target, args.pattern)
+    if args.old_nvrtc:
+        compile_covering_set(Nvrtc(args.old_nvrtc), WITH_OLD_NVRTC, args.pattern)
+
+    usages = {}
+    for unit, usage in in_threads(lambda unit: resource_usage(unit, IN_FULL), units):
+        usages[unit.name] = usage
+        if args.verbose:
+            print(f"{unit.name}: {usage.registers} registers, {usage.stack_bytes} bytes of stack", flush=True)
+    print(f"{len(units)} kernels compile for {IN_FULL.arch} with NVRTC {find_nvrtc(IN_FULL).release}")
+
+    allowed = {name: reason for name, reason in ALLOWED_SPILLS.items() if fnmatchcase(name, args.pattern)}
+    problems = spill_problems(usages, allowed)
+    print("\n".join(problems) or "No kernel spills registers without a listed reason")
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":
-    print(f"{len(build.build_missing(libraries_to_compile(), progress))} CUDA libraries are built")
+    sys.exit(main())

@@ -1,7 +1,10 @@
 import pytest
-from stand_in import GXX, forget, write_program, write_sources
+from stand_in import GXX, ON_CPU, ON_CUDA, logged_compile, write_program, write_sources
 
-from vcollect._backend import build, selection
+from vcollect import _backend, _build
+from vcollect._backend import selection
+from vcollect._build import MissingToolError, check_tools, sources
+from vcollect._build.nvrtc import Nvrtc
 
 
 @pytest.fixture
@@ -9,32 +12,64 @@ def cache_folder(tmp_path):
     return tmp_path / "the $cache [1]"
 
 
-@pytest.fixture
-def source_folder(tmp_path):
-    return tmp_path / "the sources"
-
-
 @pytest.fixture(autouse=True)
-def stand_in_build(monkeypatch, cache_folder, source_folder):
-    """Build stand-in sources into an empty cache. Both have awkward names, so every test covers those."""
-    if not GXX:
-        pytest.skip("needs g++")
-    write_sources(source_folder)
-    monkeypatch.setattr(build, "source_folder", lambda: source_folder)
+def empty_cache(monkeypatch, cache_folder):
+    """Start as a new process would, with an empty cache. Its name is awkward, so every test covers that."""
     monkeypatch.setenv("VCOLLECT_CACHE_DIR", str(cache_folder))
     monkeypatch.setattr(selection, "_fell_back", set())
-    for variable in ("CXX", "CUDAHOSTCXX", "VCOLLECT_BACKEND", "VCOLLECT_TRUST_CACHE"):
+    for variable in ("CXX", "MAX_JOBS", "VCOLLECT_BACKEND", "VCOLLECT_TRUST_CACHE"):
         monkeypatch.delenv(variable, raising=False)
-    forget()
+    _backend.forget()
+    _build.forget()
     yield
-    forget()
+    _backend.forget()
+    _build.forget()
 
 
 @pytest.fixture
-def compilations(tmp_path, monkeypatch):
-    """Set CXX to a g++ that keeps a log, and give a function that counts the libraries it has compiled."""
-    log = tmp_path / "compilations"
-    log.touch()
-    body = f'case "$*" in *VC_KERNEL*) echo >> "{log}";; esac\nexec "{GXX}" "$@"'
+def source_folder(monkeypatch, tmp_path):
+    """Stand-in sources, in the place of kernels/."""
+    write_sources(folder := tmp_path / "the sources")
+    monkeypatch.setattr(sources, "source_folder", lambda: folder)
+    return folder
+
+
+@pytest.fixture
+def needs_nvrtc():
+    try:
+        check_tools(ON_CUDA.target)
+    except MissingToolError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def cpu(source_folder):
+    if not GXX:
+        pytest.skip("needs g++")
+    return ON_CPU
+
+
+@pytest.fixture
+def cuda(source_folder, needs_nvrtc):
+    return ON_CUDA
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def kind(request):
+    """Stand-in units for the C++ compiler, and for NVRTC. Neither needs a GPU."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def compilation_log(tmp_path):
+    (log := tmp_path / "compilations").touch()
+    return log
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch, compilation_log):
+    """Make g++ and NVRTC keep a log, and give a function that counts the units that they have compiled."""
+    body = f'case "$*" in *-shared*) echo >> "{compilation_log}";; esac\nexec "{GXX}" "$@"'
     monkeypatch.setenv("CXX", str(write_program(tmp_path / "my tools" / "c++", body)))
-    return lambda: len(log.read_text())
+    monkeypatch.setattr(Nvrtc, "compile", logged_compile(compilation_log))
+    return lambda: len(compilation_log.read_text())

@@ -1,51 +1,50 @@
-"""The CUDA libraries that CI compiles leave out no source file and no dtype on any architecture."""
+"""CI's step `cuda` leaves out no source file, and fails on a spill that is not listed."""
 
-import re
-from pathlib import Path
-
+import compile_cuda
 import pytest
-from compile_cuda import libraries_to_compile
+from compile_cuda import IN_FULL, covering_set, features
+from stand_in import CPU, CUDA_SOURCE, SPILLING_SOURCE
 
-from vcollect._backend import build
-from vcollect._backend.kernels import NATIVE_DTYPES
-from vcollect._backend.target import Target
-
-SOURCES = Path(__file__).resolve().parents[2] / "kernels"
-every_architecture = pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+from vcollect._backend import all_units
+from vcollect._build import Target, Unit, source_folder
+from vcollect._build.sources import included_files
 
 
-def compiled_for(arch):
-    return [library for library in libraries_to_compile() if library.target.arch == arch]
+def test_every_source_file_is_part_of_some_unit():
+    folder = source_folder()
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    units = [*all_units(IN_FULL), *all_units(Target.of(CPU))]
+    assert files == set().union(*map(included_files, units))
 
 
-def files_read_by(library):
-    """The entry file, the kernel's own header, and all that they include."""
-    found, pending = set(), {library.target.source, f"states/{library.kernel}.h"}
-    while pending:
-        found.add(name := pending.pop())
-        pending |= set(re.findall(r'#\s*include "(.*)"', (SOURCES / name).read_text())) - found
-    return found
+def test_names_tell_the_units_apart():
+    names = [unit.name for unit in all_units(IN_FULL)]
+    assert len(set(names)) == len(names)
 
 
-def test_one_architecture_gets_every_library():
-    assert compiled_for("sm_90") == build.all_libraries([Target("sm_90")])
+def test_covering_set_is_small_and_has_every_header_and_dtype():
+    units = all_units(IN_FULL)
+    chosen = covering_set(units)
+    covered = set().union(*map(features, chosen))
+    assert covered == set().union(*map(features, units))
+    assert {"f32", "bf16", "f16"} <= covered
+    assert len(chosen) < len(units) / 10
 
 
-@every_architecture
-def test_every_source_file_is_compiled(arch):
-    files = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*") if path.is_file()}
-    read = set().union(*map(files_read_by, compiled_for(arch)))
-    assert {name for name in files - read if not name.startswith("cpu/")} == set()
-
-
-@every_architecture
-@pytest.mark.parametrize(("inputs", "position"), [(1, 0), (2, 0), (2, 1)])
-def test_every_dtype_is_compiled_in_every_position(arch, inputs, position):
-    choices = [library.dtypes for library in compiled_for(arch) if len(library.dtypes) == inputs]
-    assert {dtypes[position] for dtypes in choices} == set(NATIVE_DTYPES)
-
-
-@every_architecture
-def test_inputs_of_equal_and_of_different_widths_are_compiled(arch):
-    pairs = [library.dtypes for library in compiled_for(arch) if len(library.dtypes) == 2]
-    assert {first.itemsize == second.itemsize for first, second in pairs} == {True, False}
+@pytest.mark.parametrize(
+    ("allowed", "code", "message"),
+    [
+        ({}, 1, "cramped spills"),
+        ({"cramped": ""}, 1, "cramped spills"),
+        ({"cramped": "it is faster so"}, 0, "No kernel spills"),
+        ({"cramped": "it is faster so", "small": "it once did"}, 1, "small does not spill"),
+        ({"cramped": "it is faster so", "renamed": "it once did"}, 1, "renamed does not spill"),
+    ],
+)
+def test_spills_must_match_the_list(cuda, monkeypatch, capsys, allowed, code, message):
+    units = [Unit("small", CUDA_SOURCE), Unit("cramped", SPILLING_SOURCE)]
+    monkeypatch.setattr(compile_cuda, "all_units", lambda target: units)
+    monkeypatch.setattr(compile_cuda, "IN_PART", [Target("sm_80")])
+    monkeypatch.setattr(compile_cuda, "ALLOWED_SPILLS", allowed)
+    assert compile_cuda.main([]) == code
+    assert message in capsys.readouterr().out
