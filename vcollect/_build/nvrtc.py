@@ -103,4 +103,4 @@ def _file_of(function: Callable[..., object]) -> Path:
     """The shared library that holds a C function."""
     info = (c_char_p * 4)()  # a Dl_info: four pointers, of which the first is the file's name
     ctypes.CDLL(None).dladdr(function, info)
-    return Path(os.fsdecode(info[0])).resolve()
+    return Path(os.fsdecode(info[0] or b"")).resolve()
