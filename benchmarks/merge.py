@@ -8,13 +8,13 @@ import argparse
 import functools
 
 import torch
+from vcollect._ops.class_loss import Call, Loss
 
 from vcollect import _backend as backend
 from vcollect._cli.bench import timing
 from vcollect._cli.errors import UsageError
 from vcollect._cli.options import add_device, parse_device, positive_int, use_device
 from vcollect._cli.output import print_table
-from vcollect._ops.class_loss import Call, Loss
 from vcollect._ranks.columns import columns_of
 
 KERNEL = "kl_logits"

@@ -10,6 +10,7 @@ using uintptr_t = uint64_t;
 using uint32_t = unsigned;
 using uint16_t = unsigned short;
 using uint8_t = unsigned char;
+#define offsetof(type, member) uintptr_t(__INTADDR__(&((type*)0)->member))
 #define VC_INLINE __device__ __forceinline__
 #define VC_UNROLL _Pragma("unroll")
 #define VC_LAMBDA

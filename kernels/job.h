@@ -1,8 +1,9 @@
 // What Python hands to a kernel: one Job, passed by value.
 //
 // Python reads the declarations of these structs, and those of each pass's parameters, and fills them in by
-// name (vcollect/_backend/native/structs.py). So they hold only data: numbers, pointers, arrays, other such structs,
-// and the three kinds of argument below. Each kernel asserts that its compiler lays them out as Python does.
+// name (vcollect/_backend/native/structs.py). So they hold only data: numbers, pointers, arrays, other such
+// structs, and the three kinds of argument below. Each kernel asserts that its compiler lays them out as
+// Python does.
 #pragma once
 
 #include "base.h"

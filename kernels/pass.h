@@ -80,7 +80,9 @@ VC_INLINE Fields fetch_fields(const float* data, RowIndex index) {
   return fields;
 }
 
-VC_INLINE Real fetch(const PerRow& tensor, RowIndex index) { return fetch(tensor.data, index, tensor.stride); }
+VC_INLINE Real fetch(const PerRow& tensor, RowIndex index) {
+  return fetch(tensor.data, index, tensor.stride);
+}
 
 // A row that a call can leave out. A skipped row is not read: it reduces to the identity and maps to zeros.
 struct MaskedRow {

@@ -43,7 +43,11 @@ def _is_watched() -> bool:
 
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether a graph is being recorded, or the tensor has no values, so that nothing may branch on them."""
-    return torch.compiler.is_compiling() or _in_make_fx() or (type(tensor) not in ORDINARY_TYPES and is_fake(tensor))
+    return (
+        torch.compiler.is_compiling()
+        or _in_make_fx()
+        or (type(tensor) not in ORDINARY_TYPES and is_fake(tensor))
+    )
 
 
 def loses_backward() -> bool:

@@ -48,7 +48,8 @@ struct Batch {
   VC_INLINE void load(const Tensors& tensors, Padding padding, Real (&x)[Inputs::kCount][U]) const {
     Inputs::each([&](auto slot) VC_LAMBDA {
       constexpr int t = decltype(slot)::kIndex;
-      const auto* from = static_cast<const typename decltype(slot)::Type*>(tensors.address[t].data) + offset[t];
+      const auto* from =
+          static_cast<const typename decltype(slot)::Type*>(tensors.address[t].data) + offset[t];
       VC_EACH(u, U) {
         const auto* at = from + u * stride[t];
         x[t][u] =

@@ -33,7 +33,8 @@ struct ColumnWalk {
   int64_t ahead[N];  // how far to prefetch: to the next task, or in a long, lone tile to the next batch
   int vectors, dense_vectors;
 
-  ColumnWalk(const Work& work, int64_t task) : layout(work.layout), tensors(work.tensors), split_length(work.plan.split_length) {
+  ColumnWalk(const Work& work, int64_t task)
+      : layout(work.layout), tensors(work.tensors), split_length(work.plan.split_length) {
     const int64_t tiles = ceil_div(layout.columns, kTile);
     column = task % tiles * kTile;
     split = task / tiles % work.plan.splits;
@@ -108,7 +109,8 @@ void reduce_columns(const Pass& pass, const Work& work, const Results& results) 
     walk.each_batch([&](int v, const auto& batch)
                         VC_LAMBDA { absorb_batch(pass, state[v], row[v], work.tensors, batch); });
     const int64_t base = walk.split * layout.lines * layout.columns;
-    for (int v = 0; v < walk.vectors; ++v) store_results(pass, results, layout.rows, {base + walk.flat(v), walk.lanes(v)}, state[v]);
+    for (int v = 0; v < walk.vectors; ++v)
+      store_results(pass, results, layout.rows, {base + walk.flat(v), walk.lanes(v)}, state[v]);
   });
 }
 
@@ -118,7 +120,8 @@ void map_columns(const Pass& pass, const Work& work) {
   Walk::each(work, [&](const auto& walk) {
     typename Pass::Row row[kTileVectors];
     for (int v = 0; v < walk.vectors; ++v) row[v] = pass.row(walk.rows(v));
-    walk.each_batch([&](int v, const auto& batch) VC_LAMBDA { apply_batch(pass, row[v], work.tensors, batch); });
+    walk.each_batch([&](int v, const auto& batch)
+                        VC_LAMBDA { apply_batch(pass, row[v], work.tensors, batch); });
   });
 }
 

@@ -15,11 +15,13 @@ constexpr int kRowPrefetch = 512;  // elements
 template <class Run>
 void each_row_task(const Work& work, Run run) {
   const Layout& layout = work.layout;
-  const int64_t splits = work.plan.splits, lines = layout.length * kLanes <= work.plan.split_length ? kLanes : 1;
-  in_parallel(work.threads, ceil_div(layout.lines, lines) * splits, layout.lines * layout.length, [&](int64_t task) {
-    const int64_t group = splits == 1 ? task : task / splits, first = group * lines;
-    run(first, int(least(lines, layout.lines - first)), task - group * splits);
-  });
+  const int64_t splits = work.plan.splits,
+                lines = layout.length * kLanes <= work.plan.split_length ? kLanes : 1;
+  in_parallel(work.threads, ceil_div(layout.lines, lines) * splits, layout.lines * layout.length,
+              [&](int64_t task) {
+                const int64_t group = splits == 1 ? task : task / splits, first = group * lines;
+                run(first, int(least(lines, layout.lines - first)), task - group * splits);
+              });
 }
 
 // One split of one line, in N tensors.
@@ -31,7 +33,10 @@ struct RowWalk {
   bool dense = true;
 
   VC_INLINE RowWalk(const Work& work, int64_t line, int64_t split)
-      : layout(work.layout), tensors(work.tensors), begin(split * work.plan.split_length), end(least(begin + work.plan.split_length, layout.length)) {
+      : layout(work.layout),
+        tensors(work.tensors),
+        begin(split * work.plan.split_length),
+        end(least(begin + work.plan.split_length, layout.length)) {
     locate(layout, line, start);
     VC_EACH(t, N) dense &= layout.strides[t].step == !Inputs::is_uniform(t);
   }

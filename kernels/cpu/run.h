@@ -25,7 +25,8 @@ void merge_parts(const Job<Pass, CpuPlan>& job, const float* states, int64_t par
 inline double sum_in_double(const float* x, int64_t count) {
   constexpr int kWays = 8;
   double sums[kWays] = {}, total = 0;
-  for (; count >= kWays; count -= kWays, x += kWays) VC_EACH(way, kWays) sums[way] += x[way];
+  for (; count >= kWays; count -= kWays, x += kWays)
+    VC_EACH(way, kWays) sums[way] += x[way];
   for (int i = 0; i < kWays; ++i) total += i < count ? sums[i] + x[i] : sums[i];
   return total;
 }

@@ -1,8 +1,8 @@
 // Traversals along a leading dimension. A thread takes P adjacent columns and walks down them, so that a warp
 // reads adjacent memory and no thread needs another's state.
 //
-// Tuning: kPack and kAccess (pack.cuh), kBatch packs in a batch, and kThreads in a block. For a reduction also
-// kMostRuns (steps.cuh).
+// Tuning: kPack and kAccess (pack.cuh), kBatch packs in a batch, and kThreads in a block. For a reduction
+// also kMostRuns (steps.cuh).
 #pragma once
 
 #include "cuda/results.cuh"

@@ -12,9 +12,9 @@ extern __shared__ __align__(128) uint4 shared_memory[];
 
 // Where packs lie.
 enum Access {
-  kAligned,  // in global memory, on 16-byte boundaries
-  kUnaligned,    // the same, but those of the inputs may start at any element
-  kShared,   // in shared memory, aligned
+  kAligned,    // in global memory, on 16-byte boundaries
+  kUnaligned,  // the same, but those of the inputs may start at any element
+  kShared,     // in shared memory, aligned
 };
 
 // Lanes that read 16-byte vectors an even number apart would cause bank conflicts. So the eight

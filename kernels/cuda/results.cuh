@@ -63,7 +63,8 @@ VC_INLINE void store_results(const Job& job, int64_t first, State (&state)[P], S
 
 template <Access A = kAligned, class Job, class State, int P>
 VC_INLINE void store_results(const Job& job, int64_t first, State (&state)[P]) {
-  store_results<A>(job, first, state, [&](float* tensor, auto& rows) { store_fields<A>(tensor, first, rows); });
+  store_results<A>(job, first, state,
+                   [&](float* tensor, auto& rows) { store_fields<A>(tensor, first, rows); });
 }
 
 }  // namespace vc

@@ -49,7 +49,8 @@ class RowSums {
         __syncthreads();
         if (threadIdx.x >= 32) return;
 #pragma unroll 1
-        for (int warp = 1; warp < blockDim.x / 32; ++warp) sums.x += of_warp[warp].x, sums.y += of_warp[warp].y;
+        for (int warp = 1; warp < blockDim.x / 32; ++warp)
+          sums.x += of_warp[warp].x, sums.y += of_warp[warp].y;
       }
       climb(tree, leaf, {sums.x, sums.y});
     }

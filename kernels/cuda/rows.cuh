@@ -13,8 +13,10 @@ namespace vc {
 struct RowPlan {
   int log2_team, packs_per_split;
   int64_t splits;
-  unsigned blocks_per_group;  // in a kernel that merges: the blocks that read the rows of one group of `merge`
-  MergePlan merge;            // in any other, only its tree is used
+  // For a kernel that merges: the blocks that read one group of rows. Any other uses only the tree of
+  // `merge`.
+  unsigned blocks_per_group;
+  MergePlan merge;
 };
 
 // One team's share of a line, in packs of P. `All` has the types of the inputs and then of any outputs.
@@ -46,7 +48,8 @@ struct RowWalk {
   // input, or beside unaligned inputs an output: those all have the same alignment.
   VC_INLINE int64_t lead(const Tensors& tensors, const int64_t (&start)[N]) const {
     const auto address = [&](int t) { return All::in_elements(t, tensors.address[t].data) + start[t]; };
-    if (A == kUnaligned && N > Inputs::kCount) return tensors.address[N - 1].given() ? address(N - 1) : address(N - 2);
+    if (A == kUnaligned && N > Inputs::kCount)
+      return tensors.address[N - 1].given() ? address(N - 1) : address(N - 2);
     return address(Inputs::narrowest());
   }
 
@@ -107,7 +110,8 @@ VC_INLINE void reduce_rows(const Job<Pass, RowPlan>& job) {
     const Runs<Pass, 1, Tuning::kThreads> runs(
         pass, kRun && plan.packs_per_split > kRun * Tuning::kBatch << plan.log2_team);
     walk.template each_batch<Tuning::kBatch, kRun>(
-        job.tensors, [&](auto batch) { absorb_batch<Tuning::kSlice>(pass, state[0], row, job.tensors, batch); },
+        job.tensors,
+        [&](auto batch) { absorb_batch<Tuning::kSlice>(pass, state[0], row, job.tensors, batch); },
         [&](bool is_last) { runs.end(state, is_last); });
   }
   team.merge(pass, state[0]);
@@ -138,7 +142,8 @@ VC_INLINE void map_rows(const Job<Pass, RowPlan>& job) {
   if (!walk.exists()) return;
   const auto row = job.pass.row(row_of(job.layout, walk.line));
   walk.template each_batch<Tuning::kBatch, 0>(
-      job.tensors, [&](auto batch) { map_batch<Tuning::kSlice>(job.pass, row, job.tensors, batch); }, [](bool) {});
+      job.tensors, [&](auto batch) { map_batch<Tuning::kSlice>(job.pass, row, job.tensors, batch); },
+      [](bool) {});
 }
 
 }  // namespace vc

@@ -6,7 +6,8 @@
 
 namespace vc {
 
-// A batch is decoded and worked on a slice at a time. The packs of a slice: `elements` of them, or all if that leaves a remainder.
+// A batch is decoded and worked on a slice at a time. The packs of a slice: `elements` of them, or all if
+// that leaves a remainder.
 template <class Batch>
 constexpr int slice_packs(int elements) {
   return Batch::kPacks % (elements / Batch::kPack) ? Batch::kPacks : elements / Batch::kPack;
@@ -46,7 +47,8 @@ VC_INLINE void map_batch(const Pass& pass, const Row& row, const Tensors& tensor
     float x[Inputs::kCount][kSlice * P], y[Outputs::kCount][kSlice * P];
     loaded.decode(slice * kSlice * P, 1, x);
     pass.apply(row, x, y);
-    if constexpr (kHasLabel<Pass>) batch.add_in_column(row.label_column, row.label_grad, slice * kSlice, y[0]);
+    if constexpr (kHasLabel<Pass>)
+      batch.add_in_column(row.label_column, row.label_grad, slice * kSlice, y[0]);
     chain_rule(pass, x, y);
     batch.template store<Outputs>(tensors, slice * kSlice, y);
   }

@@ -198,7 +198,8 @@ VC_INLINE void reduce_tiles(const Job<Pass, TilePlan>& job) {
     const int inside = min(r, tile.rows - 1);  // past the last row, that row's results are written again
     State state[1] = {pass.identity()};
     if (!is_skipped(row)) {
-      tile.each_batch(inside, [&](auto batch) { absorb_batch<Tuning::kSlice>(pass, state[0], row, job.tensors, batch); });
+      tile.each_batch(
+          inside, [&](auto batch) { absorb_batch<Tuning::kSlice>(pass, state[0], row, job.tensors, batch); });
     }
     if (plan.chunks > 1) {  // and then this is the only call
       *of_thread = state[0];
@@ -226,7 +227,8 @@ VC_INLINE void reduce_tiles(const Job<Pass, TilePlan>& job) {
 template <class Tuning, class Pass>
 VC_INLINE void map_tiles(const Job<Pass, TilePlan>& job) {
   using Inputs = typename Pass::Inputs;
-  const Tile<Inputs, Joined<Inputs, typename Pass::Outputs>, Tuning::kPack> tile(job.layout, job.plan, job.tensors);
+  const Tile<Inputs, Joined<Inputs, typename Pass::Outputs>, Tuning::kPack> tile(job.layout, job.plan,
+                                                                                 job.tensors);
   tile.each_row(job.pass, [&](int r, const auto& row) {
     if (r >= tile.rows) return;
     tile.each_batch(r, [&](auto batch) { map_batch<Tuning::kSlice>(job.pass, row, job.tensors, batch); });

@@ -50,7 +50,8 @@ struct CrossEntropy : CrossEntropyParams {
   VC_INLINE void absorb(State& state, const Row&, const Real (&logits)[1][N], Real count) const {
     if (label_smoothing != 0) {
       const Real next = state.softmax.max_with(logits[0]);
-      const auto below = [&](int i) VC_LAMBDA { return select(count > float(i), logits[0][i] - next, splat(0.0f)); };
+      const auto below = [&](int i)
+                             VC_LAMBDA { return select(count > float(i), logits[0][i] - next, splat(0.0f)); };
       state.logit_sum = state.logit_sum_below(next) + sum_of<N>(below);
       state.classes += count;
     }

@@ -114,7 +114,8 @@ struct JsdGradient : JsdGradientParams {
 
   VC_INLINE Row row(RowIndex index) const {
     const auto jsd = fetch_fields<JsdSaved>(saved, index);
-    const Real grad = row_factor(upstream, index, mixture.temperature.inverse_temperature) * jsd.row_status * kLn2;
+    const Real grad =
+        row_factor(upstream, index, mixture.temperature.inverse_temperature) * jsd.row_status * kLn2;
     return {jsd_row(mixture, index),
             {jsd.divergence[0], jsd.divergence[1]},
             {grad * mixture.share_p, grad * mixture.share_q}};

@@ -89,7 +89,9 @@ struct KlSum : KlPointwise<KlSumParams, X, T>, Sum {
     state.sum += sum_of<N>([&](int i) VC_LAMBDA { return term[i]; });
   }
 
-  VC_INLINE void finish(const State& state, Real (&value)[1]) const { value[0] = state.sum / this->term_divisor; }
+  VC_INLINE void finish(const State& state, Real (&value)[1]) const {
+    value[0] = state.sum / this->term_divisor;
+  }
 };
 
 struct KlTermsParams {

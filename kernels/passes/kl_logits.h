@@ -52,7 +52,8 @@ struct KlLogits : KlLogitsParams {
     state.p.add(next_p, p, rate);
     state.q.add(next_q, q, rate);
     const auto gap = [&](int i) VC_LAMBDA {
-      return select(p[i] == 0.0f, splat(0.0f), ((logits[0][i] - next_p) - (logits[1][i] - next_q)) * kMomentScale);
+      return select(p[i] == 0.0f, splat(0.0f),
+                    ((logits[0][i] - next_p) - (logits[1][i] - next_q)) * kMomentScale);
     };
     state.moment = earlier + dot<N>(p, gap);
     auto unmatched = state.unmatched > 0.0f;
@@ -75,7 +76,8 @@ struct KlLogits : KlLogitsParams {
   }
 
   VC_INLINE Saved save(const State& state, Real row_status) const {
-    return {state.p.max, state.p.normaliser(), state.q.max, state.q.normaliser(), state.mean_gap(), row_status};
+    return {state.p.max,          state.p.normaliser(), state.q.max,
+            state.q.normaliser(), state.mean_gap(),     row_status};
   }
 };
 
@@ -99,7 +101,8 @@ struct KlLogitsGradient : KlLogitsGradientParams {
   VC_INLINE Row row(RowIndex index) const {
     const auto kl = fetch_fields<KlSaved>(saved, index);
     // If either side has no softmax, neither has a gradient.
-    const Real grad = row_factor(upstream, index, temperature.inverse_temperature) * kl.row_status + (kl.sum_p + kl.sum_q) * 0.0f;
+    const Real grad = row_factor(upstream, index, temperature.inverse_temperature) * kl.row_status +
+                      (kl.sum_p + kl.sum_q) * 0.0f;
     return {masked_row(mask, index), kl.max_p, kl.max_q, grad / kl.sum_p, grad / kl.sum_q, kl.mean_gap};
   }
 

@@ -59,7 +59,8 @@ struct LossGradient {
 // What multiplies a row's derivative with respect to logits / temperature.
 VC_INLINE Real row_factor(const LossGradient& upstream, RowIndex index, float inverse_temperature = 1) {
   const auto& divisor = upstream.divisor;
-  return fetch(upstream.grad_loss, index) * (divisor.given() ? inverse_temperature / *divisor.data : inverse_temperature);
+  return fetch(upstream.grad_loss, index) *
+         (divisor.given() ? inverse_temperature / *divisor.data : inverse_temperature);
 }
 
 // Keeps NaN, which a maximum would drop.

@@ -101,7 +101,8 @@ struct TokenStatsGradient : TokenStatsGradientParams {
 
   VC_INLINE Row row(RowIndex index) const {
     const auto stats = fetch_fields<TokenStatsSaved>(saved, index);
-    const auto scaled = [&](const PerRow& grad) VC_LAMBDA { return fetch(grad, index) * temperature.inverse_temperature; };
+    const auto scaled = [&](const PerRow& grad)
+                            VC_LAMBDA { return fetch(grad, index) * temperature.inverse_temperature; };
     const Real inverse_sum = 1.0f / stats.sum, label_grad = scaled(grad_logprob);
     const Real slope = scaled(grad_entropy) * -kLn2 * inverse_sum;
     const Real offset = (scaled(grad_logsumexp) - label_grad - slope * stats.moment) * inverse_sum;

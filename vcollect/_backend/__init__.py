@@ -50,7 +50,11 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
 
 
 def merge(
-    name: str, states: torch.Tensor, params: Params, results: tuple[str, ...], dtype: torch.dtype | None = None
+    name: str,
+    states: torch.Tensor,
+    params: Params,
+    results: tuple[str, ...],
+    dtype: torch.dtype | None = None,
 ) -> Results:
     """Merges states [parts, *rows, fields] of the reduction `name`, in a fixed order."""
     request = Reduction(name, (0, states.ndim - 1), results, dtype, merges=True)
@@ -58,7 +62,7 @@ def merge(
 
 
 class Planned(NamedTuple):
-    """A request that an operation keeps in its own plan. Its `run` is the package's, but finds nothing anew."""
+    """A request that an operation keeps in its own plan. It runs as by `run`, with no search."""
 
     request: Reduction | Map
     native: Callable[[Tensors, Params], Any] | None = None

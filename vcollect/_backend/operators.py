@@ -36,7 +36,9 @@ def _flatten(params: Params) -> tuple[str, list[torch.Tensor | None], list[int],
     return names, list(tensors.values()), list(integers.values()), list(floats.values())
 
 
-def _params(names: str, tensors: Sequence[object], integers: Sequence[int], floats: Sequence[float]) -> Params:
+def _params(
+    names: str, tensors: Sequence[object], integers: Sequence[int], floats: Sequence[float]
+) -> Params:
     return dict(zip(names.split(), [*tensors, *integers, *floats], strict=True))
 
 

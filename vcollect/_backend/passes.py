@@ -71,7 +71,7 @@ PASSES = {
 }
 
 TRANSFORMS = {"softcap": "Softcap"}
-"""The structs of kernels/transforms.h, which a loss and its gradient can apply to logits as they load them."""
+"""The structs of kernels/transforms.h, which a loss and its gradient apply to logits as they load them."""
 
 
 def state_dtype(*dtypes: torch.dtype) -> torch.dtype:

@@ -68,7 +68,11 @@ def _with_any_smoothing(dtype: torch.dtype, ignore_index: int, label_smoothing: 
 
 def _label(ignore_index: int) -> int:
     ignore_index = arguments.integer("ignore_index", ignore_index)
-    if isinstance(ignore_index, int) and not torch.compiler.is_compiling() and not -(2**63) <= ignore_index < 2**63:
+    if (
+        isinstance(ignore_index, int)
+        and not torch.compiler.is_compiling()
+        and not -(2**63) <= ignore_index < 2**63
+    ):
         raise ValueError(f"ignore_index is {ignore_index}; expected a label, which fits an int64")
     return ignore_index
 
@@ -79,7 +83,13 @@ def cross_entropy_unbounded(
     """The loss of each row, with a smoothing that may exceed 1, as other conventions for it can."""
     options = -100, label_smoothing
     return losses.compute(
-        "cross_entropy", _with_any_smoothing, options, (logits,), ("logits",), labels=target, sharding=sharding
+        "cross_entropy",
+        _with_any_smoothing,
+        options,
+        (logits,),
+        ("logits",),
+        labels=target,
+        sharding=sharding,
     )
 
 
@@ -105,7 +115,13 @@ def token_stats(
     options = temperature, ignore_index
     return TokenStats(
         *losses.compute(
-            "token_stats", _token_stats_loss, options, (logits,), ("logits",), labels=target, sharding=sharding
+            "token_stats",
+            _token_stats_loss,
+            options,
+            (logits,),
+            ("logits",),
+            labels=target,
+            sharding=sharding,
         )
     )
 

@@ -73,7 +73,7 @@ def jsd_with_logits(
     """
     return losses.compute(
         "jsd_with_logits",
-        _jsd_loss,
+        jsd_loss,
         (temperature, beta),
         *p_and_q(student, teacher, isinstance(beta, (int, float, np.number)) and bool(beta == 1)),
         mask=mask,
@@ -93,10 +93,12 @@ def p_and_q(student: T, teacher: T, reverse: bool) -> tuple[tuple[T, T], tuple[s
 def kl_loss(dtype: torch.dtype, temperature: float, reverse: bool) -> Loss:
     arguments.flag("reverse", reverse)
     temperature = arguments.temperature(temperature)
-    return Loss(("kl_logits",), temperature_params(temperature), {"temperature": temperature, "reverse": reverse})
+    return Loss(
+        ("kl_logits",), temperature_params(temperature), {"temperature": temperature, "reverse": reverse}
+    )
 
 
-def _jsd_loss(dtype: torch.dtype, temperature: float, beta: float) -> Loss:
+def jsd_loss(dtype: torch.dtype, temperature: float, beta: float) -> Loss:
     beta, temperature = arguments.fraction("beta", beta), arguments.temperature(temperature)
     params, options = temperature_params(temperature), {"temperature": temperature, "beta": beta}
     if beta == 0 or beta == 1:
@@ -112,5 +114,7 @@ def _shares(beta: float, dtype: torch.dtype) -> tuple[float, float]:
     if dtype is torch.float32:
         small = max(small, 1e-37)
         scaled = small * (2**29 + 1)
-        small = scaled - (scaled - small)  # Veltkamp's rounding to 24 bits, in plain arithmetic for torch.compile
+        small = scaled - (
+            scaled - small
+        )  # Veltkamp's rounding to 24 bits, in plain arithmetic for torch.compile
     return (small, 1 - small) if beta < 0.5 else (1 - small, small)

@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect import _tracing
-from vcollect._ranks import checks, collectives
+from vcollect._ranks import collectives
 
 GATHER_LIMIT = 1 << 18
 """The most floats that a rank gathers in one step. Past that, bytes cost more than a second collective."""
@@ -48,7 +48,9 @@ def merge_across(
 ) -> backend.Results:
     """The results of the reduction `name` over whole rows, from each rank's `state` of its part."""
     if is_large(state, group):
-        merged = merge_scattered(state, group, lambda parts: backend.merge(name, parts, params, ("state",))["state"])
+        merged = merge_scattered(
+            state, group, lambda parts: backend.merge(name, parts, params, ("state",))["state"]
+        )
         states = merged[None]
     else:
         states = collectives.gather(state, group)

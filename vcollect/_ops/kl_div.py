@@ -58,7 +58,12 @@ def kl_div(
     mesh, placement = resolve(sharding)
     options = reduction, log_target, log_input, placement
     plan = planning.prepare(
-        "kl_div", mesh, make_plan, (input, target), options, lambda plan: facts(input, target, plan, placement)
+        "kl_div",
+        mesh,
+        make_plan,
+        (input, target),
+        options,
+        lambda plan: facts(input, target, plan, placement),
     )
     value = apply(_KlDiv, views(input, target, plan, mesh[0]), (plan, mesh), _without_gradient, plan.untraced)
     return restore_padding(value, plan)
@@ -95,7 +100,9 @@ def sum_across(
     return (sums[0] / divisor).to(plan.dtype), divisor
 
 
-def check_coverage(plan: Plan, mesh: Mesh, device: torch.device, *, may_wait: bool = False) -> torch.Tensor | None:
+def check_coverage(
+    plan: Plan, mesh: Mesh, device: torch.device, *, may_wait: bool = False
+) -> torch.Tensor | None:
     """For pointwise terms: 1, or NaN if the shards do not tile. None if their columns do not matter."""
     vocab, batch = mesh
     if vocab is None or plan.columns is None:
@@ -143,7 +150,9 @@ class _KlDiv(torch.autograd.Function):
         dtypes = input.dtype if needs_input else None, target.dtype if needs_target else None
         params = {**plan.params, "needs_grad_input": needs_input, "needs_grad_target": needs_target}
         if plan.reduction == "none":
-            grads = backend.run(backend.Map("kl_div.terms_gradient", dims, dtypes), (input, target, upstream), params)
+            grads = backend.run(
+                backend.Map("kl_div.terms_gradient", dims, dtypes), (input, target, upstream), params
+            )
         else:
             params["grad_loss"] = upstream
             grads = backend.run(backend.Map("kl_div.gradient", dims, dtypes), (input, target), params)

@@ -53,7 +53,9 @@ def kl_div_from_host(
         _check(input, target, device)
         return make_plan(False, input, target, reduction, log_target, log_input, placement)
 
-    plan = checks.validate("kl_div_from_host", mesh, input, check, lambda plan: facts(input, target, plan, placement))
+    plan = checks.validate(
+        "kl_div_from_host", mesh, input, check, lambda plan: facts(input, target, plan, placement)
+    )
     input, target = views(input, target, plan, mesh[0])
     params = {**plan.params, "term_divisor": 1}
     gpu = torch.device(device)

@@ -144,7 +144,9 @@ def _run(
             for prefix, (x, weight, _) in given.items()
         }
         dtype = backend.state_dtype(*[layer.dtype for layer in layers])
-        plan = loss_plan.check(describe(dtype), shapes, hidden, dtype, labels, mask, reduction, denominator, placement)
+        plan = loss_plan.check(
+            describe(dtype), shapes, hidden, dtype, labels, mask, reduction, denominator, placement
+        )
         reads = loss_plan.plan_reads(plan.loss, 2, None, ("values", "row_status", "saved"), placement)
         plan = plan._replace(reads=reads, raises_on_data=raises_on_data(hidden, checks.active()))
         return plan, layers, _chunk_size(chunk_size, layers, plan.columns.vocab_size, mesh[0])
@@ -165,7 +167,9 @@ def _run(
     for prefix, (_, weight, _) in given.items():
         checks.expect_shards(f"{prefix}weight", weight, (0,), mesh[0])
     per_call = row_arguments.for_kernels(labels, mask, denominator, hidden, plan.dtype)
-    job = linear_chunks.Job(Call(name, plan, *mesh), layers[1:], student_index, per_call, rows, reduce_hidden_grad)
+    job = linear_chunks.Job(
+        Call(name, plan, *mesh), layers[1:], student_index, per_call, rows, reduce_hidden_grad
+    )
     return linear_chunks.compute(job, layers[0])
 
 

@@ -109,7 +109,9 @@ class _Gradients:
         plan, index = self._job.call.plan, self._job.student_index
         grad_hidden, grad_weight, grad_bias = self.totals
         needed = [each == index for each in range(len(chunk.logits))]
-        grad = grad_logits(plan, tuple(chunk.logits), {**chunk.params, **params}, needed, overwrite=True)[index]
+        grad = grad_logits(plan, tuple(chunk.logits), {**chunk.params, **params}, needed, overwrite=True)[
+            index
+        ]
         assert grad is not None
         first, width = chunk.rows.start == 0, plan.columns.width
         # Padding and rows that do not count may hold NaN, which a gradient of 0 would not cancel.
@@ -149,7 +151,9 @@ def _no_autocast(layer: Layer) -> contextlib.AbstractContextManager[object]:
     )
 
 
-def _forward(job: Job, student: Layer, gradients: _Gradients | None) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+def _forward(
+    job: Job, student: Layer, gradients: _Gradients | None
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """The loss, and the parameters that its gradient takes from forward. It fills `gradients`, undivided."""
     call, parts = job.call, []
     one = student.hidden.new_ones((), dtype=call.plan.dtype)
@@ -163,7 +167,9 @@ def _forward(job: Job, student: Layer, gradients: _Gradients | None) -> tuple[to
     results["row_status"] = results["row_status"].view(rows)
     if call.plan.reduction != "none":
         # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
-        results |= average_over_batch(call, backend.totals_of(results["values"], results["row_status"]), params)
+        results |= average_over_batch(
+            call, backend.totals_of(results["values"], results["row_status"]), params
+        )
         kept["divisor"] = results["divisor"]
     if call.plan.raises_on_data:
         faults.raise_any(call, results, parts[0].coverage, params)
@@ -211,7 +217,9 @@ class _LinearLoss(torch.autograd.Function):
         checks.same_upstream(job.call.name, ctx.checked, upstream)
         if ctx.recomputes:
             student = Layer(hidden, weight, bias, ctx.dtypes[0])
-            job = job._replace(per_call=kept, teachers=[Layer._make((*others, dtype)) for dtype in ctx.dtypes[1:]])
+            job = job._replace(
+                per_call=kept, teachers=[Layer._make((*others, dtype)) for dtype in ctx.dtypes[1:]]
+            )
             gradients = _Gradients(job, student, ctx.needs_input_grad[:3])
             grad_loss = per_row(upstream, job.call.plan.dtype).reshape(-1)
             with _no_autocast(student):

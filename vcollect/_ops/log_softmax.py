@@ -42,16 +42,25 @@ def log_softmax(
 
 
 def _make_plan(
-    untraced: bool, x: torch.Tensor, dim: int, dtype: torch.dtype | None, is_split: bool, default_dtype: torch.dtype
+    untraced: bool,
+    x: torch.Tensor,
+    dim: int,
+    dtype: torch.dtype | None,
+    is_split: bool,
+    default_dtype: torch.dtype,
 ) -> logsumexp.Plan:
     logsumexp.check_input(x, dtype)
     dim = arguments.dim(dim, x.ndim or 1)
     return logsumexp.plan_read(untraced, x, (dim,) if x.ndim else (), dtype, ("state",), is_split)
 
 
-def _forward(x: torch.Tensor, plan: logsumexp.Plan, group: ProcessGroup | None) -> tuple[torch.Tensor, torch.Tensor]:
+def _forward(
+    x: torch.Tensor, plan: logsumexp.Plan, group: ProcessGroup | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     states = logsumexp.read_rows(x, plan, group)["state"]
-    (value,) = backend.run(backend.Map("log_softmax.forward", plan.dims, (plan.dtype,)), (x,), {"states": states})
+    (value,) = backend.run(
+        backend.Map("log_softmax.forward", plan.dims, (plan.dtype,)), (x,), {"states": states}
+    )
     return value, states
 
 

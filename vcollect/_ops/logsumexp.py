@@ -150,12 +150,18 @@ def _run(
     dtype: torch.dtype | None,
 ) -> torch.Tensor:
     options = operation, dim, keepdim, dtype, group is not None, torch.get_default_dtype()
-    plan = planning.prepare(operation, (group,), _make_plan, (x,), options, lambda plan: facts(x, plan, dtype))
+    plan = planning.prepare(
+        operation, (group,), _make_plan, (x,), options, lambda plan: facts(x, plan, dtype)
+    )
     floats = x if plan.input_dtype is None else x.to(plan.input_dtype)
     if group is not None:
         checks.expect_shards("x", floats, plan.dims, group)
     value = apply(_LogSumExp, (floats,), (plan, group), _without_gradient, plan.untraced)
-    return value.view([1 if each in plan.dims else size for each, size in enumerate(x.shape)]) if keepdim else value
+    return (
+        value.view([1 if each in plan.dims else size for each, size in enumerate(x.shape)])
+        if keepdim
+        else value
+    )
 
 
 def _without_gradient(x: torch.Tensor, plan: Plan, group: ProcessGroup | None) -> torch.Tensor:

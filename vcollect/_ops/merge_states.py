@@ -66,7 +66,12 @@ def _merge(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     ranks = groups.optional(group)
     plan = planning.prepare(
-        operation, (ranks,), _make_plan, (values, lse), (dim, base), lambda plan: _facts(values, lse, plan.dims, base)
+        operation,
+        (ranks,),
+        _make_plan,
+        (values, lse),
+        (dim, base),
+        lambda plan: _facts(values, lse, plan.dims, base),
     )
     if is_recorded(values) and not is_recorded(lse):
         warn_once(
@@ -86,7 +91,9 @@ def _make_plan(untraced: bool, values: torch.Tensor, lse: torch.Tensor, dim: int
     arguments.same_device("values", values, "lse", lse)
     arguments.choice("base", base, ("e", "2"))
     arguments.vectors_of("values", values, "lse", lse)
-    return _Plan(() if dim is None else (arguments.dim(dim, lse.ndim),), logsumexp.base_params(base), untraced)
+    return _Plan(
+        () if dim is None else (arguments.dim(dim, lse.ndim),), logsumexp.base_params(base), untraced
+    )
 
 
 def _facts(values: torch.Tensor, lse: torch.Tensor, dims: tuple[int, ...], base: str) -> list[checks.Facts]:
@@ -176,12 +183,16 @@ class _MergeStates(torch.autograd.Function):
         grad_merged, grad_values, grad_lse = grad_merged.expand(values.shape), None, None
         if ctx.needs_input_grad[0]:
             inputs = _weighted(grad_merged, lse, state, dims)
-            (grad_values,) = backend.run(backend.Map("weighted_sum.terms", dims, (values.dtype,)), inputs, params)
+            (grad_values,) = backend.run(
+                backend.Map("weighted_sum.terms", dims, (values.dtype,)), inputs, params
+            )
         if ctx.needs_input_grad[1]:
             inputs = (values, grad_merged, wide.expand(values.shape))
             pull = backend.run(backend.Reduction("centred_dot", (values.ndim - 1,), ("values",)), inputs, {})
             softmax = backend.Map("logsumexp.gradient", dims, (lse.dtype,))
-            (weights,) = backend.run(softmax, (lse,), {**params, "states": state, "upstream": state.new_ones(1)})
+            (weights,) = backend.run(
+                softmax, (lse,), {**params, "states": state, "upstream": state.new_ones(1)}
+            )
             by_weight = pull["values"] * (params["rate"] * math.log(2)) + grad_total
             grad_lse = torch.where(weights == 0, 0.0, weights * by_weight)
         return grad_values, grad_lse, None, None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.distributed import ProcessGroup
 
-from vcollect._ranks import collectives, groups
+from vcollect._ranks import collectives
 from vcollect._ranks.sharding import Placement
 from vcollect._warnings import ShardingWarning, warn_once
 

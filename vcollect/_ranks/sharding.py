@@ -69,7 +69,7 @@ def mesh_of(sharding: Sharding | None) -> tuple[ProcessGroup | None, ProcessGrou
 
 
 class Placement(NamedTuple):
-    """This rank's place under a `Sharding`, in numbers alone. A plan can keep it, and so keeps no group alive."""
+    """This rank's place under a `Sharding`, in numbers alone. A plan that keeps it keeps no group."""
 
     vocab_rank: int = 0
     vocab_ranks: int = 1

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from vcollect._ops import arguments
-from vcollect._ops.losses import REDUCTIONS, Denominator
 from vcollect._ops.cross_entropy import cross_entropy, cross_entropy_loss
 from vcollect._ops.divergences import jsd_loss, jsd_with_logits, kl_div_with_logits, kl_loss
+from vcollect._ops.losses import REDUCTIONS, Denominator
 from vcollect._ranks.sharding import Sharding, mesh_of
 
 
@@ -41,7 +41,7 @@ class KLDivWithLogitsLoss(_ClassLoss):
         reduction: str = "mean",
         sharding: Sharding | None = None,
     ) -> None:
-        kl_loss(temperature, reverse)
+        kl_loss(torch.float32, temperature, reverse)
         super().__init__(reduction, sharding, temperature=temperature, reverse=reverse)
 
     def forward(
@@ -65,7 +65,7 @@ class JSDWithLogitsLoss(_ClassLoss):
         reduction: str = "mean",
         sharding: Sharding | None = None,
     ) -> None:
-        jsd_loss(temperature, beta)
+        jsd_loss(torch.float32, temperature, beta)
         super().__init__(reduction, sharding, beta=beta, temperature=temperature)
 
     def forward(
@@ -89,7 +89,7 @@ class CrossEntropyLoss(_ClassLoss):
         reduction: str = "mean",
         sharding: Sharding | None = None,
     ) -> None:
-        cross_entropy_loss(ignore_index, label_smoothing)
+        cross_entropy_loss(torch.float32, ignore_index, label_smoothing)
         super().__init__(reduction, sharding, ignore_index=ignore_index, label_smoothing=label_smoothing)
 
     def forward(

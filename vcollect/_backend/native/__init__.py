@@ -18,11 +18,11 @@ from vcollect._backend.requests import Map, Reduction, Results, zero_padding
 
 class Executor(Protocol):
     def run(self, addresses: list[int], param_values: Sequence[Any]) -> None:
-        """Runs the work, or on CUDA queues it. The addresses are those of its tensors and then its results."""
+        """Runs the work, or on CUDA queues it. The addresses are of its tensors and then of its results."""
 
 
 def plan(request: Reduction | Map, inputs: Tensors) -> "ReductionPlan | MapPlan | None":
-    """The plan for readable tensors like these, with its kernels loaded. None where plain torch has to serve."""
+    """The plan for readable tensors like these, with its kernels loaded. None if plain torch must serve."""
     device = inputs[0].device
     if not selection.is_native(device, selection.setting()):
         return None

@@ -18,7 +18,9 @@ def all_units(target: Target) -> list[Unit]:
         return [*map(cpu.unit, every), *merges, read_all.CPU_UNIT]
     traversals = [kernel for variant in every for kernel in kernels.all_of(variant)]
     # A reduction along columns leaves the merge of its parts to a second kernel.
-    merged = [name for name, spec in PASSES.items() if spec.state_fields and (spec.saved_fields or spec.columns)]
+    merged = [
+        name for name, spec in PASSES.items() if spec.state_fields and (spec.saved_fields or spec.columns)
+    ]
     return [*map(kernels.unit, (*traversals, *map(kernels.merge_states, merged))), read_all.CUDA_UNIT]
 
 

@@ -63,7 +63,9 @@ class _Executor:
         self._state_floats = states * work.variant.spec.state_fields if states > layout.rows else 0
         self._scratch_floats = self._state_floats + (2 * layout.rows if work.wants_totals else 0)
         packed_plan = structs.read(_HEADER, "CpuPlan").pack(plan)
-        self._job = job.JobPacker(work.variant, work.present, work.results, work.value_dtype, layout, packed_plan)
+        self._job = job.JobPacker(
+            work.variant, work.present, work.results, work.value_dtype, layout, packed_plan
+        )
         self._function = function
 
     def run(self, addresses: list[int], param_values: Sequence[Any]) -> None:
@@ -72,4 +74,6 @@ class _Executor:
             scratch = torch_private.empty_cpu((self._scratch_floats,), (1,), torch.float32)
             part_states = scratch.data_ptr()
         workspace = part_states, part_states + 4 * self._state_floats, 0, torch.get_num_threads()
-        self._function(packer.pack(*addresses, packer.value_type, *workspace, packer.constants, *param_values))
+        self._function(
+            packer.pack(*addresses, packer.value_type, *workspace, packer.constants, *param_values)
+        )

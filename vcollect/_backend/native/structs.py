@@ -15,7 +15,7 @@ from vcollect._build.sources import included_files
 
 _CODES = {"bool": "?", "int": "i", "unsigned": "I", "int64_t": "q", "float": "f"}
 _POINTER = "Q"
-_DECLARATION = re.compile(r"(?:const )?(?P<type>Optional<.*>|\w+\*?) (?P<names>.+)", re.DOTALL)
+_DECLARATION = re.compile(r"(?:const )?(?P<type>Optional<.*>|\w+\*?) (?P<names>.+)")
 _NAME = re.compile(r"(\w+)(?:\[(\w+)\])?")
 
 
@@ -69,7 +69,7 @@ def read(header: str, name: str) -> Struct:
     end, widest = 0, 1
     # A member function has parentheses, and comes after the data.
     for statement in found[1].partition("(")[0].split(";")[:-1]:
-        declaration = _DECLARATION.fullmatch(statement.strip())
+        declaration = _DECLARATION.fullmatch(" ".join(statement.split()))
         assert declaration, f"{name} has the member {statement.strip()!r}, which is no plain data"
         type_name = declaration["type"]
         code = _POINTER if type_name[-1] in "*>" else _CODES.get(type_name)

@@ -1,4 +1,4 @@
-"""The private torch API that the native backend needs. The public routes cost more than a whole small call."""
+"""The private torch API that the native backend needs. The public routes cost more than a small call."""
 
 import torch
 

@@ -76,7 +76,9 @@ def _run_map(request: Map, inputs: Tensors, params: Params) -> list[torch.Tensor
     if request.transform is None:
         results = formula(rows, named)
     else:
-        rows, derivatives = zip(*[getattr(transforms, request.transform)(x, named) for x in rows], strict=True)  # type: ignore[assignment]
+        rows, derivatives = zip(
+            *[getattr(transforms, request.transform)(x, named) for x in rows], strict=True
+        )  # type: ignore[assignment]
         results = list(map(weigh, formula(rows, named), derivatives))
     for output, result in zip(outputs, results, strict=True):
         if output is not None:

@@ -1,7 +1,6 @@
 """The twin of kernels/passes/centred_dot.h."""
 
-from .fields import Fields, Named, fetch, fetch_fields
-
+from .fields import Fields, Named
 from .sum import finish, merge
 
 __all__ = ["finish", "local_state", "merge"]

@@ -34,7 +34,9 @@ def gradient(inputs: Fields, params: Named) -> Fields:
     *divergences, status = fetch_fields(params.saved)
     factor = loss.row_factor(params, params.inverse_temperature) * math.log(2)
     sides = zip(_compare(inputs, params), divergences, (params.share_p, params.share_q), strict=True)
-    return loss.if_row_counts(status, *[p * (ratio - mean) * share * factor for (p, ratio), mean, share in sides])
+    return loss.if_row_counts(
+        status, *[p * (ratio - mean) * share * factor for (p, ratio), mean, share in sides]
+    )
 
 
 def _compare(inputs: Fields, params: Named) -> list[tuple[torch.Tensor, torch.Tensor]]:

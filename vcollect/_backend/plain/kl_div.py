@@ -6,7 +6,7 @@ import torch
 
 from vcollect._backend.passes import MASKED
 
-from .fields import Fields, Named, fetch, fetch_fields
+from .fields import Fields, Named
 from .sum import merge
 
 

@@ -2,9 +2,8 @@
 
 import torch
 
-from .fields import Fields, Named, fetch, fetch_fields
-
 from . import max_sum
+from .fields import Fields, Named, fetch, fetch_fields
 
 
 def forward(inputs: Fields, params: Named) -> Fields:

@@ -1,6 +1,6 @@
 """The twin of kernels/passes/scale.h."""
 
-from .fields import Fields, Named, fetch, fetch_fields
+from .fields import Fields, Named
 
 
 def forward(inputs: Fields, params: Named) -> Fields:

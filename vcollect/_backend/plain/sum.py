@@ -1,6 +1,6 @@
 """The twin of kernels/passes/sum.h."""
 
-from .fields import Fields, Named, fetch, fetch_fields
+from .fields import Fields, Named
 
 
 def merge(states: Fields, params: Named) -> Fields:

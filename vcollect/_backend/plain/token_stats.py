@@ -50,7 +50,9 @@ def gradient(inputs: Fields, params: Named) -> Fields:
     return loss.if_row_counts(active, grad + grad_logprob * loss.one_hot(params, logits))
 
 
-def _merge(maxima: torch.Tensor, sums: torch.Tensor | float, moments: torch.Tensor | float, rate: float) -> Fields:
+def _merge(
+    maxima: torch.Tensor, sums: torch.Tensor | float, moments: torch.Tensor | float, rate: float
+) -> Fields:
     top, total = max_sum.merge(maxima, sums, rate)
     log2_decay = (maxima - top[:, None]) * rate
     return top, total, max_sum.weigh(log2_decay.exp2(), sums * log2_decay + moments).sum(-1)

@@ -2,8 +2,7 @@
 
 import torch
 
-from .fields import Fields, Named, fetch, fetch_fields
-
+from .fields import Fields, Named
 from .max_sum import weigh, weights
 from .sum import finish, merge
 

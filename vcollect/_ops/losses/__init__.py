@@ -11,10 +11,10 @@ import torch
 
 from vcollect._ops import arguments, dtensors, planning
 from vcollect._ops.autograd import apply
+from vcollect._ops.losses import row_arguments
 from vcollect._ops.losses.function import LossFunction, without_gradient
 from vcollect._ops.losses.loss import Loss
 from vcollect._ops.losses.plan import REDUCTIONS, Call, by_name, facts, plan_for_logits
-from vcollect._ops.losses import row_arguments
 from vcollect._ops.losses.row_arguments import Denominator
 from vcollect._ranks import checks
 from vcollect._ranks.sharding import Sharding, resolve

@@ -10,7 +10,9 @@ from vcollect._ranks import checks
 from vcollect._ranks.columns import Coverage
 
 
-def raise_any(call: Call, results: backend.Results, coverage: Coverage | None, params: backend.Params) -> None:
+def raise_any(
+    call: Call, results: backend.Results, coverage: Coverage | None, params: backend.Params
+) -> None:
     """It waits for the device. Call it after the last collective, so that no rank is left waiting."""
     row_status, denominator = results["row_status"], params["denominator"]
     # A fault on any rank of `batch` shows in the divisor.
@@ -22,12 +24,18 @@ def raise_any(call: Call, results: backend.Results, coverage: Coverage | None, p
         elif not 0 < denominator < torch.inf:
             message = f"denominator is {float(denominator)} while rows count; expected a positive number"
     if checks.active():
-        checks.share_error(call.name, (call.vocab, call.batch), row_status, ValueError(message) if message else None)
+        checks.share_error(
+            call.name, (call.vocab, call.batch), row_status, ValueError(message) if message else None
+        )
     if message or failed:
-        raise ValueError(message or "another rank has a bad label, mask or shard; vcollect.checked() names it")
+        raise ValueError(
+            message or "another rank has a bad label, mask or shard; vcollect.checked() names it"
+        )
 
 
-def _row_error(call: Call, coverage: Coverage | None, params: backend.Params, row: tuple[int, ...]) -> str | None:
+def _row_error(
+    call: Call, coverage: Coverage | None, params: backend.Params, row: tuple[int, ...]
+) -> str | None:
     disagreement = f"the ranks of vocab disagree on whether row {list(row)} counts"
     if not call.plan.loss.has_labels:
         if params["mask"] is None:

@@ -1,4 +1,4 @@
-"""The forward pass of a loss: one read of the logits for each of its passes, and one collective after each."""
+"""The forward pass of a loss: for each of its passes, one read of the logits and one collective."""
 
 from typing import Any, NamedTuple
 

@@ -57,11 +57,15 @@ def grad_logits(
     dtypes = tuple([x.dtype if needed[index] else None for index, x in enumerate(logits)])
     params["needs_grad_p"] = needed[0]
     width, dims = plan.columns.width if plan.is_padded else None, (logits[0].ndim - 1,)
-    request = backend.Map(f"{plan.loss.passes[-1]}.gradient", dims, dtypes, plan.loss.transform, width, overwrite)
+    request = backend.Map(
+        f"{plan.loss.passes[-1]}.gradient", dims, dtypes, plan.loss.transform, width, overwrite
+    )
     return backend.run(request, logits, params)
 
 
-def _forward(call: Call, logits: backend.Tensors, per_call: backend.Params) -> tuple[Any, dict[str, torch.Tensor]]:
+def _forward(
+    call: Call, logits: backend.Tensors, per_call: backend.Params
+) -> tuple[Any, dict[str, torch.Tensor]]:
     """The value, and the parameters that backward takes from forward."""
     plan = call.plan
     params = {**plan.params, **per_call}

@@ -25,7 +25,7 @@ class Read(NamedTuple):
 
     planned: backend.Planned
     results: tuple[str, ...]
-    """What is wanted of the whole rows. With a split vocabulary the pass gives states, and their merge this."""
+    """What is wanted of the whole rows. With a split vocabulary, the merge of its states gives this."""
 
 
 class LossPlan(NamedTuple):
@@ -81,7 +81,9 @@ def plan_for_logits(
     dtype = backend.state_dtype(*[x.dtype for x in logits])
     denominator = denominator_number if denominator_tensor is None else denominator_tensor
     shapes = {name: x.shape for name, x in named.items()}
-    plan = check(describe(dtype, *options), shapes, first, dtype, labels, mask, reduction, denominator, placement)
+    plan = check(
+        describe(dtype, *options), shapes, first, dtype, labels, mask, reduction, denominator, placement
+    )
 
     raises, recorded = raises_on_data(first, checking), is_recorded(*logits)
     if reduction == "none":
@@ -147,13 +149,19 @@ def check(
 def _check_shapes(shapes: Mapping[str, torch.Size], placement: Placement) -> tuple[torch.Size, Columns]:
     (name, shape), (other_name, other) = next(iter(shapes.items())), list(shapes.items())[-1]
     if not shape or not other:
-        raise ValueError(f"{other_name if shape else name} is a scalar; expected the classes on the last dimension")
+        raise ValueError(
+            f"{other_name if shape else name} is a scalar; expected the classes on the last dimension"
+        )
     padded = placement.vocab_size is not None and placement.vocab_ranks == 1
     if shape[:-1] != other[:-1] or (shape[-1] != other[-1] and not padded):
-        raise ValueError(f"{name} has shape {tuple(shape)} and {other_name} {tuple(other)}; expected one shape")
+        raise ValueError(
+            f"{name} has shape {tuple(shape)} and {other_name} {tuple(other)}; expected one shape"
+        )
     columns = columns_of(placement, min(shape[-1], other[-1]))
     if placement.vocab_ranks == 1 and columns.width == 0:
-        raise ValueError(f"{name} has shape {tuple(shape)}; expected at least one class on the last dimension")
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}; expected at least one class on the last dimension"
+        )
     return shape, columns
 
 

@@ -33,7 +33,9 @@ def beside(denominator: Denominator, like: torch.Tensor) -> Denominator:
     """A denominator in a CPU tensor is taken as a number where the logits are elsewhere."""
     if not isinstance(denominator, torch.Tensor) or not isinstance(like, torch.Tensor) or like.is_cpu:
         return denominator
-    is_number = denominator.numel() == 1 and not denominator.requires_grad and not arguments.is_dtensor(denominator)
+    is_number = (
+        denominator.numel() == 1 and not denominator.requires_grad and not arguments.is_dtensor(denominator)
+    )
     return denominator.item() if denominator.is_cpu and is_number else denominator
 
 
@@ -77,7 +79,9 @@ def for_kernels(
     elif denominator is not None:
         # A compiled graph takes any number as a tensor, and would take each float as a new constant.
         compiling = torch.compiler.is_compiling()
-        params["denominator"] = like.new_full((), float(denominator), dtype=dtype) if compiling else float(denominator)
+        params["denominator"] = (
+            like.new_full((), float(denominator), dtype=dtype) if compiling else float(denominator)
+        )
     return params
 
 

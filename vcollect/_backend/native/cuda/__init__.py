@@ -47,7 +47,9 @@ class _Executor:
     def run(self, addresses: list[int], param_values: Sequence[Any]) -> None:
         """The plan's device has to be the current one."""
         stream = torch_private.cuda_stream(self._device)
-        count, _holder = counters.zeroed(self._counters, self._device, stream) if self._counters else (0, None)
+        count, _holder = (
+            counters.zeroed(self._counters, self._device, stream) if self._counters else (0, None)
+        )
         scratch = torch_private.cuda_allocate(self._scratch_bytes, stream) if self._scratch_bytes else 0
         try:
             part_states = scratch + self._totals_bytes
@@ -55,9 +57,14 @@ class _Executor:
             if self._read_parts is not None:
                 launch, job = self._read_parts
                 inputs, addresses = addresses[: self._inputs], [part_states, *addresses[self._inputs :]]
-                launch.run(stream, job.pack(*inputs, part_states, job.value_type, *workspace, job.constants, *param_values))
+                launch.run(
+                    stream,
+                    job.pack(*inputs, part_states, job.value_type, *workspace, job.constants, *param_values),
+                )
             job = self._job
-            self._launch.run(stream, job.pack(*addresses, job.value_type, *workspace, job.constants, *param_values))
+            self._launch.run(
+                stream, job.pack(*addresses, job.value_type, *workspace, job.constants, *param_values)
+            )
         finally:
             if scratch:  # safe already: the allocator reuses it only on this stream
                 torch_private.cuda_free(scratch)

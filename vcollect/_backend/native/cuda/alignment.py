@@ -41,7 +41,7 @@ class Alignment:
         return self._offsets_fit(self._pack, first, self._starts[lead], self._layout.strides[lead])
 
     def _offsets_fit(self, pack: int, first: int, lead_start: int, lead: Strides) -> bool:
-        """Whether the tensors from `first` on differ from the lead by whole vectors, wherever a line starts."""
+        """Whether the tensors from `first` on differ from the lead by whole vectors, on every line."""
         for t, start in self._starts.items():
             strides = self._layout.strides[t]
             offsets = [start - lead_start, strides.step if self._layout.columns > 1 else 0]

@@ -1,4 +1,4 @@
-"""The counters with which the blocks of a kernel find out which of them is last (kernels/cuda/last_block.cuh).
+"""The counters that tell a kernel's blocks which of them is last (kernels/cuda/last_block.cuh).
 
 They are the only state between calls. A kernel needs them at 0 and leaves them so. The kernels of one stream
 never overlap, so each stream has one set, and no launch is spent on clearing it.
@@ -24,6 +24,6 @@ def zeroed(count: int, device: int, stream: int) -> tuple[int, torch.Tensor | No
         return own.data_ptr(), own
     address = _of_stream.get((device, stream))
     if address is None:
-        # Not from torch's allocator, which during the warm-up of a graph would take them from the graph's pool.
+        # Not from torch's allocator, which would take them from a graph's pool during its warm-up.
         address = _of_stream[device, stream] = driver.allocate_zeros(CAPACITY, device, stream)
     return address, None

@@ -109,7 +109,9 @@ def reduce_rows(kernel: Kernel, layout: Layout, capacity: int) -> RowPlan:
 
 
 def map_rows(kernel: Kernel, layout: Layout, capacity: int) -> RowPlan:
-    most_steps = 2 if len(kernel.variant.input_types) == 1 else 4  # a row is prepared once for so many batches
+    most_steps = (
+        2 if len(kernel.variant.input_types) == 1 else 4
+    )  # a row is prepared once for so many batches
     packs = layout.length // kernel.pack
     batches = max(1, ceil_div(packs, kernel.batch))
     wanted = min(most_steps, max(1, layout.lines * batches // (_WAVES * capacity)))

@@ -15,7 +15,7 @@ from vcollect._build import Unit
 
 BLOCK = 256
 SHORT_COLUMN = 2
-"""Packed columns of at most this length get a kernel with a batch of just that, which needs fewer registers."""
+"""Packed columns up to this length get a kernel with a batch of just that, which needs fewer registers."""
 
 _MAP_SLICE = 8
 _COLUMN_BLOCK = 128  # threads that walk down columns are short-lived, and a small block makes room sooner
@@ -145,12 +145,19 @@ def unit(kernel: Kernel) -> Unit:
     action = "merge" if kernel.traversal == "states" else "map" if variant.spec.outputs else "reduce"
     name = f"{variant.name}-merge" if action == "merge" else _name(kernel)
     bounds = ", ".join(str(bound) for bound in (kernel.threads, kernel.resident_blocks) if bound)
+    constants = {
+        "kThreads": kernel.threads,
+        "kPack": kernel.pack,
+        "kBatch": kernel.batch,
+        "kSlice": kernel.slice,
+        "kMostRuns": kernel.most_runs,
+        "kRunBatches": kernel.run_batches,
+        "kMergeLoads": kernel.merge_loads,
+    }
     function = [
         "struct Tuning {",
         f"  static constexpr Access kAccess = {'kUnaligned' if kernel.unaligned else 'kAligned'};",
-        f"  static constexpr int kThreads = {kernel.threads}, kPack = {kernel.pack}, kBatch = {kernel.batch};",
-        f"  static constexpr int kSlice = {kernel.slice}, kMergeLoads = {kernel.merge_loads};",
-        f"  static constexpr int kMostRuns = {kernel.most_runs}, kRunBatches = {kernel.run_batches};",
+        *[f"  static constexpr int {constant} = {value};" for constant, value in constants.items()],
         "};",
         f'extern "C" __global__ void __launch_bounds__({bounds})',
         f"{selection.function_name(name)}(const __grid_constant__ KernelJob job) {{",

@@ -100,7 +100,9 @@ def _reduce_rows(work: Work, pack: int, unaligned: bool, capacity: int) -> Sched
     blocks, parts = plan.blocks(layout, kernel.threads), _parts(layout, plan.splits)
     if parts == 1:
         tree = _tree(work, blocks)
-        return Schedule((Step(kernel, plan._replace(merge=MergePlan(tree=tree)), blocks, kernel.threads),), tree=tree)
+        return Schedule(
+            (Step(kernel, plan._replace(merge=MergePlan(tree=tree)), blocks, kernel.threads),), tree=tree
+        )
 
     log2_merge_team = grids.log2_merge_team(parts, layout.rows, kernel.threads)
     if layout.lines == layout.rows:  # the splits of a row are adjacent, so whole blocks read a group of rows
