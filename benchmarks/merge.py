@@ -8,27 +8,26 @@ import argparse
 import functools
 
 import torch
-from vcollect._ops.class_loss import Call, Loss
 
 from vcollect import _backend as backend
 from vcollect._cli.bench import timing
 from vcollect._cli.errors import UsageError
 from vcollect._cli.options import add_device, parse_device, positive_int, use_device
 from vcollect._cli.output import print_table
-from vcollect._ranks.columns import columns_of
+from vcollect._ops.losses.loss import temperature_params
 
-KERNEL = "kl_logits"
+PASS = "kl_logits"
+PARAMS = {**temperature_params(1), "mask": None, "by_row_count": True, "denominator": 1.0}
 
 
 def measure(ranks: int, tokens: int, classes: int, device: torch.device) -> list[str]:
     width = -(-classes // ranks)
     shards = torch.randn(2, tokens, width, dtype=torch.bfloat16, device=device).unbind()
-    alone = Call(Loss(KERNEL, (KERNEL,)), "none", torch.float32, columns_of(None, None, width), None, None, 1)
-    options = alone.options()
-    read = functools.partial(backend.reduce, KERNEL, shards, (1,), options=options, keep_state=True)
-    state = read()[1]
+    params = {**PARAMS, "vocab_ranks": ranks}
+    read = functools.partial(backend.run, backend.Reduction(PASS, (1,), ("state",)), shards, params)
+    state = read()["state"]
     states = torch.stack([state.roll(rank, 0) for rank in range(ranks)])  # other rows stand for other ranks
-    merge = functools.partial(backend.merge, KERNEL, states, shards, options=options, dtype=torch.float32)
+    merge = functools.partial(backend.merge, PASS, states, params, ("values", "saved"))
     reading, merging = (timing.device_seconds(call, device) for call in (read, merge))
     return [
         str(ranks),

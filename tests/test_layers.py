@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGE, PLUGIN = ROOT / "vcollect", ROOT / "pytest_vcollect"
-SHARED = {"_tracing", "_warnings"}
+SHARED = {"_environment", "_tracing", "_warnings"}
 MAY_IMPORT = {
     "_ops": {"_ranks", "_backend"},
     "_ranks": set(),

@@ -15,30 +15,27 @@ _FUNCTIONALIZE = torch._C._functorch.TransformType.Functionalize
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
+# Every call asks these, and looking them up would take as long as asking.
+_is_compiling = torch.compiler.is_compiling
+_modes = torch._C._len_torch_dispatch_stack
+_in_jit_trace = torch._C._is_tracing
+_in_transform = torch._C._are_functorch_transforms_active
+_has_key = torch._C._dispatch_tls_is_dispatch_key_included
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a mode or a transform has to see each operator, which raw pointers would hide."""
+    return bool(_is_compiling() or _modes() or _in_jit_trace() or _in_transform() or _has_key(_PRE_DISPATCH))
+
 
 def needs_dispatcher(values: Iterable[object]) -> bool:
-    """Whether a tracer, a mode or a tensor's own type has to see the call, which raw pointers would hide."""
-    if _is_watched():
+    """Whether a call `is_watched`, or the type of a tensor among its `values` has to see it."""
+    if is_watched():
         return True
     for x in values:  # noqa: SIM110 (a generator would double the cost)
         if type(x) not in _UNWATCHED_TYPES and isinstance(x, torch.Tensor):
             return True
     return False
-
-
-def is_plain_eager() -> bool:
-    """Whether no tracer, mode or transform is running, and no forward-mode differentiation."""
-    return not _is_watched() and forward_ad._current_level < 0
-
-
-def _is_watched() -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ from harness import Draw
 from real_ranks import torchrun
 
 import vcollect as vc
-from vcollect._backend import operators
+from vcollect import _backend
 
 
 def everything(s, t, y, sharding=None, group=None):
@@ -94,10 +94,9 @@ def test_opcheck(device, native_only):
     with Record():
         everything(s, t, torch.arange(5, device=device)).backward()
         vc.cross_entropy(s, torch.arange(5, device=device), sharding=vc.Sharding(vocab_size=7)).backward()
-        operators.merge(
-            "logsumexp", torch.rand(3, 4, 2, device=device), (torch.float32,), (1.0,), torch.float32
-        )
-    assert {operator.__name__ for operator, _ in calls} == {"reduce.default", "map.default", "merge.default"}
+        states = torch.rand(3, 4, 2, device=device)
+        _backend.merge("logsumexp", states, {"rate": 1.0, "inverse_rate": 1.0}, ("values", "state"))
+    assert {operator.__name__ for operator, _ in calls} == {"run_reduction.default", "run_map.default"}
     for operator, args in calls:
         torch.library.opcheck(operator, args)
 

@@ -93,7 +93,7 @@ def check(draw, whole, reduction, form, *, index=..., sharding=None, restride=Tr
         if shard.requires_grad:
             assert shard.grad.dtype == shard.dtype
             assert_gradient(shard.grad, synced * leaf.grad[index], synced * scale[index])
-    for _ in range(2):  # without autograd, and then by the shortcut
+    for _ in range(2):  # without autograd, and then by the remembered plan
         again = vc.kl_div(*(x.detach() for x in shards), reduction=reduction, sharding=sharding, **form)
         torch.testing.assert_close(again, value.detach(), rtol=0, atol=0, equal_nan=True)
     return value

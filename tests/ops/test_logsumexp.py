@@ -50,7 +50,7 @@ def check(draw, whole, dims, *, split=None, bounds=None, dtype=None, keepdim=Fal
     assert x.grad.dtype == x.dtype
     assert_gradient(x.grad, gradient[index], gradient[index])
     torch.testing.assert_close(x.detach(), before, rtol=0, atol=0, equal_nan=True)
-    for _ in range(2):  # without autograd, and then by the shortcut
+    for _ in range(2):  # without autograd, and then by the remembered plan
         again = vc.logsumexp(x.detach(), dims, keepdim, group=group, dtype=dtype)
         torch.testing.assert_close(again, value.detach(), rtol=0, atol=0, equal_nan=True)
     if group is not None:

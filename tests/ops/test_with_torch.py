@@ -24,6 +24,7 @@ OPERATIONS = {
     "kl_div_with_logits": lambda x: vc.kl_div_with_logits(x, x.flip(0), mask=labels(x) % 2),
     "jsd_with_logits": lambda x: vc.jsd_with_logits(x, x.flip(0), denominator=3),
     "cross_entropy": lambda x: vc.cross_entropy(x, labels(x), reduction="none"),
+    "mean cross_entropy": lambda x: vc.cross_entropy(x, labels(x), label_smoothing=0.1),
     "token_stats": lambda x: vc.token_stats(x, labels(x)).entropy,
 }
 

@@ -4,6 +4,7 @@ A request (`Reduction` or `Map`) names a pass and what is wanted of it. The inpu
 and may have any strides. Its parameters go by the names that its header in kernels/passes/ gives them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,19 +63,16 @@ def merge(
 
 
 class Planned(NamedTuple):
-    """A request that an operation keeps in its own plan. It runs as by `run`, with no search."""
+    """A request that an operation keeps in its own plan. `run` takes the inputs and the parameters."""
 
     request: Reduction | Map
-    native: Callable[[Tensors, Params], Any] | None = None
-
-    def run(self, inputs: Tensors, params: Params) -> Any:
-        return run(self.request, inputs, params) if self.native is None else self.native(inputs, params)
+    run: Callable[[Tensors, Params], Any]
 
 
 def plan(request: Reduction | Map, inputs: Tensors | None) -> Planned:
     """Plans a request for untraced calls whose inputs have the `plans.key_of` these, or for None, for any."""
     found = None if inputs is None else native.plan(request, inputs)
-    return Planned(request, None if found is None else found.run)
+    return Planned(request, functools.partial(run, request) if found is None else found.run)
 
 
 def forget() -> None:

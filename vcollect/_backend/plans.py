@@ -8,11 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-import torch
-
 from vcollect import _warnings
 from vcollect._backend.memory import address
 from vcollect._environment import variable
+from vcollect._tracing import ORDINARY_TYPES
 
 CAPACITY = 4096
 ALIGNMENT = 32
@@ -25,16 +24,19 @@ find = _plans.get
 forget = _plans.clear
 
 
-def key_of(options: tuple[object, ...], tensors: Sequence[torch.Tensor | None]) -> Hashable:
-    """All that a plan for these ordinary tensors may depend on. None if a kernel cannot read one as it is."""
-    key = (options, variable(b"VCOLLECT_BACKEND"))
+def key_of(options: tuple[object, ...], tensors: Sequence[Any], *, ordinary: bool = False) -> Hashable:
+    """All that a plan for these tensors may depend on. Any of them may be None.
+
+    There is no key if a kernel cannot read one as it is, or if they have to be `ordinary` and one is not.
+    """
+    key: tuple[object, ...] = (options, variable(b"VCOLLECT_BACKEND"))
     for x in tensors:
         if x is None:
-            key += (None,)  # type: ignore[assignment]
-        elif (pointer := address(x)) is None:
+            key += (None,)
+        elif (ordinary and type(x) not in ORDINARY_TYPES) or (pointer := address(x)) is None:
             return None
         else:
-            key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, pointer % ALIGNMENT)  # type: ignore[assignment]
+            key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, pointer % ALIGNMENT)
     return key
 
 

@@ -1,7 +1,7 @@
 """What every operation's autograd.Function shares."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -25,23 +25,31 @@ def is_recorded(*inputs: torch.Tensor | None) -> bool:
     return _tracing.in_forward_ad()
 
 
+class Mode(NamedTuple):
+    """How a call is made. All calls that share a plan are made in the same way."""
+
+    untraced: bool
+    """Whether no tracer, mode, transform or tensor subclass has to see it."""
+    recorded: bool
+    """Whether autograd has to."""
+
+
 def apply(
     function: type[torch.autograd.Function],
     inputs: Sequence[torch.Tensor | None],
     options: Sequence[object] = (),
     without_gradient: Callable[..., Any] | None = None,
-    untraced: bool = False,
+    mode: Mode | None = None,
 ) -> Any:
     """Runs an operation as `function.apply(*inputs, *options)`, where only `inputs` are differentiable.
 
     If no gradient is needed, `without_gradient` gives the same result from the same arguments, for less.
-    `untraced` is that of `planning.prepare`.
     """
-    recorded = without_gradient is None or is_recorded(*inputs)
-    if untraced:
+    if mode is not None and mode.untraced:
         # `Function.apply` itself only adds support for transforms, in a tenth of the time of a small call.
-        run = super(torch.autograd.Function, function).apply if recorded else without_gradient
+        run = super(torch.autograd.Function, function).apply if mode.recorded else without_gradient
         return run(*inputs, *options)  # type: ignore[misc]
+    recorded = without_gradient is None or is_recorded(*inputs)
     if _tracing.in_transform() or _tracing.in_forward_ad():
         _refuse_transforms(recorded, inputs)
     if without_gradient is None or recorded:

@@ -65,7 +65,7 @@ def kl_div(
         options,
         lambda plan: facts(input, target, plan, placement),
     )
-    value = apply(_KlDiv, views(input, target, plan, mesh[0]), (plan, mesh), _without_gradient, plan.untraced)
+    value = apply(_KlDiv, views(input, target, plan, mesh[0]), (plan, mesh), _without_gradient, plan.mode)
     return restore_padding(value, plan)
 
 

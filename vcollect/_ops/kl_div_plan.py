@@ -12,7 +12,7 @@ from vcollect._ranks.columns import Columns, columns_of
 from vcollect._ranks.sharding import Placement, gradient_scale
 
 from . import arguments
-from .autograd import is_recorded
+from .autograd import Mode, is_recorded
 
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
 
@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     read: backend.Planned
     """The pass that gives the terms, or their sum."""
     params: dict[str, Any]
-    untraced: bool
+    mode: Mode
 
 
 def make_plan(
@@ -75,7 +75,7 @@ def make_plan(
         given_shapes[0] != input.shape or given_shapes[1] != input.shape,
         backend.plan(request_for(reduction, dtype, input.ndim), (input, target) if untraced else None),
         {"log_input": log_input, "log_target": log_target, "term_divisor": 1 if is_split else divisor},
-        untraced,
+        Mode(untraced, is_recorded(input, target)),
     )
 
 

@@ -38,7 +38,7 @@ def log_softmax(
     )
     floats = x if plan.input_dtype is None else x.to(plan.input_dtype)
     checks.expect_shards("x", floats, plan.dims, ranks)
-    return apply(_LogSoftmax, (floats,), (plan, ranks), _without_gradient, plan.untraced)
+    return apply(_LogSoftmax, (floats,), (plan, ranks), _without_gradient, plan.mode)
 
 
 def _make_plan(

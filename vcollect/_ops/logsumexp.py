@@ -11,7 +11,7 @@ from vcollect._ranks import checks, groups
 from vcollect._ranks.groups import Group
 
 from . import arguments, dtensors, planning
-from .autograd import apply, first_order, is_recorded, per_row, save
+from .autograd import Mode, apply, first_order, is_recorded, per_row, save
 from .exchange import merge_across
 
 
@@ -75,7 +75,7 @@ class Plan(NamedTuple):
     results: tuple[str, ...]
     """What is wanted of the whole rows. With a group the read gives states, and their merge this."""
     params: dict[str, float]
-    untraced: bool
+    mode: Mode
 
 
 def plan_read(
@@ -92,7 +92,7 @@ def plan_read(
     dtype, input_dtype = dtype or wide, None if wide is x.dtype else wide
     request = backend.Reduction("logsumexp", dims, ("state",) if is_split else results, dtype)
     read = backend.plan(request, (x,) if untraced and input_dtype is None else None)
-    return Plan(dims, input_dtype, dtype, read, results, base_params(), untraced)
+    return Plan(dims, input_dtype, dtype, read, results, base_params(), Mode(untraced, is_recorded(x)))
 
 
 def check_input(x: torch.Tensor, dtype: torch.dtype | None) -> None:
@@ -156,7 +156,7 @@ def _run(
     floats = x if plan.input_dtype is None else x.to(plan.input_dtype)
     if group is not None:
         checks.expect_shards("x", floats, plan.dims, group)
-    value = apply(_LogSumExp, (floats,), (plan, group), _without_gradient, plan.untraced)
+    value = apply(_LogSumExp, (floats,), (plan, group), _without_gradient, plan.mode)
     return (
         value.view([1 if each in plan.dims else size for each, size in enumerate(x.shape)])
         if keepdim

@@ -13,7 +13,7 @@ from vcollect._ranks.groups import Group
 from vcollect._warnings import GradientWarning, warn_once
 
 from . import arguments, dtensors, logsumexp, planning
-from .autograd import apply, first_order, is_recorded, save
+from .autograd import Mode, apply, first_order, is_recorded, save
 from .exchange import is_large, merge_scattered
 
 
@@ -58,7 +58,7 @@ def all_merge_states(
 class _Plan(NamedTuple):
     dims: tuple[int, ...]
     params: dict[str, float]
-    untraced: bool
+    mode: Mode
 
 
 def _merge(
@@ -81,7 +81,7 @@ def _merge(
             GradientWarning,
         )
     wide = lse.to(backend.state_dtype(values.dtype, lse.dtype))
-    merged, total = apply(_MergeStates, (values, wide), (plan, ranks), _without_gradient, plan.untraced)
+    merged, total = apply(_MergeStates, (values, wide), (plan, ranks), _without_gradient, plan.mode)
     return merged, total.to(lse.dtype)
 
 
@@ -91,9 +91,8 @@ def _make_plan(untraced: bool, values: torch.Tensor, lse: torch.Tensor, dim: int
     arguments.same_device("values", values, "lse", lse)
     arguments.choice("base", base, ("e", "2"))
     arguments.vectors_of("values", values, "lse", lse)
-    return _Plan(
-        () if dim is None else (arguments.dim(dim, lse.ndim),), logsumexp.base_params(base), untraced
-    )
+    dims = () if dim is None else (arguments.dim(dim, lse.ndim),)
+    return _Plan(dims, logsumexp.base_params(base), Mode(untraced, is_recorded(values, lse)))
 
 
 def _facts(values: torch.Tensor, lse: torch.Tensor, dims: tuple[int, ...], base: str) -> list[checks.Facts]:

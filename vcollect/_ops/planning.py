@@ -8,7 +8,7 @@ import torch
 from vcollect._backend import plans
 from vcollect._ranks import checks
 from vcollect._ranks.headers import Facts, Mesh
-from vcollect._tracing import ORDINARY_TYPES, is_plain_eager
+from vcollect._tracing import in_forward_ad, is_watched
 
 Plan = TypeVar("Plan")
 
@@ -29,17 +29,15 @@ def prepare(
     the other arguments.
     """
     key = plan = None
-    if is_plain_eager():
-        for x in tensors:
-            if type(x) not in ORDINARY_TYPES and x is not None:
-                break
-        else:
-            try:
-                # With the types, since 1, 1.0 and True are equal, but not all are valid.
-                key = plans.key_of((make, torch.is_grad_enabled(), *options, *map(type, options)), tensors)
-                plan = plans.find(key)
-            except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides or memory
-                key = None
+    if not is_watched() and not in_forward_ad():
+        try:
+            # With the types, since 1, 1.0 and True are equal, but not all are valid.
+            key = plans.key_of(
+                (make, torch.is_grad_enabled(), options, *map(type, options)), tensors, ordinary=True
+            )
+            plan = plans.find(key)
+        except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides or memory
+            key = None
     if plan is not None and mesh[0] is None and mesh[-1] is None:
         return plan
     return _validate(operation, mesh, make, tensors, options, facts, key, plan)

@@ -115,6 +115,7 @@ def source(variant: Variant, traversal_header: str, plan: str, function: Sequenc
             *[f'#include "{header}"' for header in (traversal_header, variant.header, "transforms.h")],
             "namespace vc {",
             *variant.definition(),
+            f"static_assert(__is_base_of({variant.param_structs[0].name}, Pass));",
             f"using KernelJob = Job<Pass, {plan}>;",
             f"static_assert(sizeof(KernelJob) == {size});",
             *dict.fromkeys(line for each in every for line in each.assertions()),

@@ -77,4 +77,4 @@ def compute(
         for argument, x in by_name(logits, logit_names).items():
             checks.expect_shards(argument, x, (-1,), mesh[0])
     params = row_arguments.for_kernels(labels, mask, denominator, logits[0], plan.dtype)
-    return apply(LossFunction, logits, (Call(name, plan, *mesh), params), without_gradient, plan.untraced)
+    return apply(LossFunction, logits, (Call(name, plan, *mesh), params), without_gradient, plan.mode)

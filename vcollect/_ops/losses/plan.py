@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._ops import arguments
-from vcollect._ops.autograd import is_recorded
+from vcollect._ops.autograd import Mode, is_recorded
 from vcollect._ops.exchange import raises_on_data
 from vcollect._ops.losses import row_arguments
 from vcollect._ops.losses.loss import Loss
@@ -40,7 +40,7 @@ class LossPlan(NamedTuple):
     """Those that are the same for every call."""
     reads: tuple[Read, ...] = ()
     raises_on_data: bool = False
-    untraced: bool = False
+    mode: Mode | None = None
 
 
 class Call(NamedTuple):
@@ -95,7 +95,7 @@ def plan_for_logits(
     results += ["saved"] * recorded + ["row_status"] * raises
     inputs = without_padding(logits, plan) if untraced else None
     reads = plan_reads(plan.loss, first.ndim, inputs, tuple(results), placement)
-    return plan._replace(reads=reads, raises_on_data=raises, untraced=untraced)
+    return plan._replace(reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded))
 
 
 def plan_reads(
