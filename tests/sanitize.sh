@@ -66,7 +66,7 @@ cuda)
         if [[ $tool == initcheck ]]; then
             check_initialised
         else
-            "${watch[@]}" --tool "$tool" --kernel-name kns=_ZN2vc "${tests[@]}" # vcollect's kernels alone
+            "${watch[@]}" --tool "$tool" --kernel-name kns=vcollect_ "${tests[@]}" # vcollect's kernels alone
         fi
     done
     ;;

@@ -16,7 +16,7 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 # Every call asks these, and looking them up would take as long as asking.
-_is_compiling = torch.compiler.is_compiling
+_in_dynamo = torch.compiler.is_dynamo_compiling  # any other compiler traces under a mode
 _modes = torch._C._len_torch_dispatch_stack
 _in_jit_trace = torch._C._is_tracing
 _in_transform = torch._C._are_functorch_transforms_active
@@ -25,7 +25,7 @@ _has_key = torch._C._dispatch_tls_is_dispatch_key_included
 
 def is_watched() -> bool:
     """Whether a tracer, a mode or a transform has to see each operator, which raw pointers would hide."""
-    return bool(_is_compiling() or _modes() or _in_jit_trace() or _in_transform() or _has_key(_PRE_DISPATCH))
+    return bool(_in_dynamo() or _modes() or _in_jit_trace() or _in_transform() or _has_key(_PRE_DISPATCH))
 
 
 def needs_dispatcher(values: Iterable[object]) -> bool:
@@ -70,6 +70,11 @@ def in_forward_ad() -> bool:
 def in_transform() -> bool:
     """Whether a transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward may be run again, as after `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def in_jit_trace() -> bool:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from vcollect import _backend
 from vcollect._backend import Map, Reduction
 from vcollect._backend.native import work as works
-from vcollect._backend.native.cuda import counters, grids, kernels, planner
+from vcollect._backend.native.cuda import grids, kernels, planner, workspace
 from vcollect._backend.passes import PASSES, TYPE_NAMES
 from vcollect._build import Target
 
@@ -76,7 +76,7 @@ def built_ahead():
 @given(work=some_work(), capacity=CAPACITIES)
 def test_every_launch_is_legal_and_built_ahead_of_time(built_ahead, work, capacity):
     schedule = planner.schedule(work, capacity)
-    assert schedule.counters <= counters.CAPACITY
+    assert schedule.counters <= workspace.COUNTERS
     for step in schedule.steps:
         assert kernels.unit(step.kernel) in built_ahead
         assert 0 < step.blocks < 2**31

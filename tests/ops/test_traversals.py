@@ -250,17 +250,23 @@ def test_the_tails_of_log_softmax_and_of_the_merge_across_ranks(device):
 # The fused losses' passes, without the matrix products, which compute-sanitizer cannot follow in 16 bits.
 @pytest.mark.parametrize("name", ["kl", "cross_entropy"])
 def test_gradients_that_overwrite_their_logits(device, native_only, monkeypatch, name):
-    grad_logits, draw = function.grad_logits, Draw(0, device)
+    run, draw, overwritten = _backend.run, Draw(0, device), []
 
-    def overwriting(plan, logits, *arguments):
+    def overwriting(request, logits, params):
+        if not isinstance(request, _backend.Map):
+            return run(request, logits, params)
         copies = tuple(x.clone() for x in logits)
-        results = grad_logits(plan, copies, *arguments, overwrite=True)
-        assert all(result is None or result is copy for result, copy in zip(results, copies, strict=True))
+        results = run(request._replace(overwrite=True), copies, params)
+        overwritten.append(
+            all(result is None or result is copy for result, copy in zip(results, copies, strict=True))
+        )
         return results
 
-    monkeypatch.setattr(function, "grad_logits", overwriting)
+    monkeypatch.setattr(_backend, "run", overwriting)
+    monkeypatch.setattr(function, "_plan_gradient", lambda *_: False)  # so that backward goes through `run`
     for rows, width, dtype in itertools.product((5, TILED_ROWS), (9, 64, 1001), DTYPES[:2]):
         class_losses.check(draw, class_losses.random_case(draw, name, (rows,), width, (dtype, dtype)))
+    assert overwritten == [True] * 12
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -70,7 +70,10 @@ class Planned(NamedTuple):
 
 
 def plan(request: Reduction | Map, inputs: Tensors | None) -> Planned:
-    """Plans a request for untraced calls whose inputs have the `plans.key_of` these, or for None, for any."""
+    """Plans a request for untraced calls whose inputs have the `plans.key_of` these, or for None, for any.
+
+    The former have to give, as parameters, only ordinary tensors that are readable and contiguous.
+    """
     found = None if inputs is None else native.plan(request, inputs)
     return Planned(request, functools.partial(run, request) if found is None else found.run)
 

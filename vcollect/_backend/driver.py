@@ -50,12 +50,12 @@ def load_function(cubin: bytes, name: str, device: int) -> c_void_p:
     return function
 
 
-def allocate_zeros(words: int, device: int, stream: int) -> int:
-    """The address of 32-bit words that are 0 for later work on `stream`, and that are never freed."""
+def allocate_zeros(size: int, device: int, stream: int) -> int:
+    """The address of bytes that are 0 for later work on `stream`, and that are never freed."""
     pointer = c_uint64()
     with _in_context(device):
-        _check(_driver().cuMemAlloc_v2(byref(pointer), c_size_t(4 * words)))
-        _check(_driver().cuMemsetD32Async(pointer, 0, c_size_t(words), c_void_p(stream)))
+        _check(_driver().cuMemAlloc_v2(byref(pointer), c_size_t(size)))
+        _check(_driver().cuMemsetD8Async(pointer, 0, c_size_t(size), c_void_p(stream)))
     return pointer.value
 
 

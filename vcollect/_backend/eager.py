@@ -22,7 +22,10 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
     plan = plans.find(key, _UNKNOWN)
     if plan is _UNKNOWN:
         plan = None if key is None else plans.remember(key, lambda: native.plan(request, inputs))
-    if plan is not None:
-        return plan.run(inputs, params)
-    params = {name: memory.readable(x) if isinstance(x, torch.Tensor) else x for name, x in params.items()}
-    return plain.run(request, inputs, params)
+    # A kernel gets no strides for a parameter.
+    params = {name: _dense(x) if isinstance(x, torch.Tensor) else x for name, x in params.items()}
+    return plain.run(request, inputs, params) if plan is None else plan.run(inputs, params)
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    return memory.readable(x).contiguous()

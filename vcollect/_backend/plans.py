@@ -16,6 +16,7 @@ from vcollect._tracing import ORDINARY_TYPES
 CAPACITY = 4096
 ALIGNMENT = 32
 """A plan depends on an address only modulo this many bytes."""
+_BEYOND_ANY_OFFSET = 1 << 44
 
 Plan = TypeVar("Plan")
 
@@ -24,7 +25,7 @@ find = _plans.get
 forget = _plans.clear
 
 
-def key_of(options: tuple[object, ...], tensors: Sequence[Any], *, ordinary: bool = False) -> Hashable:
+def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool = False) -> Hashable:
     """All that a plan for these tensors may depend on. Any of them may be None.
 
     There is no key if a kernel cannot read one as it is, or if they have to be `ordinary` and one is not.
@@ -33,10 +34,14 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], *, ordinary: boo
     for x in tensors:
         if x is None:
             key += (None,)
-        elif (ordinary and type(x) not in ORDINARY_TYPES) or (pointer := address(x)) is None:
+            continue
+        if ordinary and type(x) not in ORDINARY_TYPES:
             return None
-        else:
-            key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, pointer % ALIGNMENT)
+        pointer = x.data_ptr()
+        # The first three settle the usual case, in half the time.
+        if (pointer < _BEYOND_ANY_OFFSET or pointer % 8 or x.is_neg()) and address(x) is None:
+            return None
+        key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, pointer % ALIGNMENT)
     return key
 
 

@@ -13,9 +13,12 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FLOAT_NAMES = "float32, bfloat16, float16 or float64"
 
 
-def is_dtensor(x: object) -> bool:
-    """By its attributes, since importing DTensor takes about a second."""
-    return type(x) is not torch.Tensor and isinstance(x, torch.Tensor) and hasattr(x, "placements")
+def is_dtensor(*values: object) -> bool:
+    """Whether any is one. It goes by the attributes, since importing DTensor takes about a second."""
+    for x in values:
+        if type(x) is not torch.Tensor and isinstance(x, torch.Tensor) and hasattr(x, "placements"):
+            return True
+    return False
 
 
 def tensor(name: str, value: object) -> None:

@@ -15,6 +15,9 @@ NO_TRANSFORMS = (
     "backward() or torch.autograd.grad for gradients, and leading dimensions in place of vmap"
 )
 
+Backward = Callable[..., tuple[Any, ...]]
+SavedAs = tuple[tuple[torch.Size, torch.dtype, torch.device] | None, ...]
+
 
 def is_recorded(*inputs: torch.Tensor | None) -> bool:
     """Whether autograd has to see a call with these inputs."""
@@ -75,35 +78,45 @@ def _refuse_transforms(recorded: bool, inputs: Sequence[torch.Tensor | None]) ->
         )
 
 
-def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
-    """`ctx.save_for_backward`, for a backward that `first_order` wraps."""
-    if torch.compiler.is_compiling():
+def save(ctx: Any, *tensors: torch.Tensor | None, saved_as: SavedAs | None = None) -> None:
+    """`ctx.save_for_backward`, for a backward that is `first_order`. A plan may know `saved_as` already."""
+    if saved_as is None and torch.compiler.is_compiling():
         ctx.save_for_backward(*tensors)
         return
     # A teacher or a rollout often runs under inference mode, whose tensors autograd does not keep.
     ctx.save_for_backward(*[x.clone() if x is not None and x.is_inference() else x for x in tensors])
-    ctx.saved_as = [None if x is None else (x.shape, x.dtype, x.device) for x in tensors]
+    ctx.saved_as = saved_as or types_of(tensors)
 
 
-def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-    """Wraps `backward(ctx, saved_tensors, *upstream)` so that differentiating its result raises.
+def types_of(tensors: Sequence[torch.Tensor | None]) -> SavedAs:
+    return tuple([None if x is None else (x.shape, x.dtype, x.device) for x in tensors])
+
+
+def first_order(backward: Backward) -> Backward:
+    """Wraps `backward(ctx, saved_tensors, *upstream)` in `run_backward`."""
+
+    def wrapped(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
+        return run_backward(backward, ctx, ctx.saved_tensors, upstream)
+
+    return wrapped
+
+
+def run_backward(
+    backward: Backward, ctx: Any, saved: Sequence[Any], upstream: Sequence[torch.Tensor]
+) -> tuple[Any, ...]:
+    """Runs a backward on tensors of the types that it expects, so that differentiating its result raises.
 
     `once_differentiable` does not do: under a constant upstream gradient it returns a result with no graph,
     and a gradient penalty would then silently contribute nothing.
     """
-
-    def wrapped(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        if not torch.compiler.is_compiling():
-            saved = [_as_saved(x, ctx.saved_as[index]) for index, x in enumerate(saved)]
-            upstream = tuple([_single_and_dense(gradient) for gradient in upstream])
-        if not torch.is_grad_enabled():
-            return backward(ctx, saved, *upstream)
-        with torch.no_grad():
-            gradients = backward(ctx, saved, *upstream)
-        return tuple(None if g is None else _Final.apply(g, *saved, *upstream) for g in gradients)
-
-    return wrapped
+    if not torch.compiler.is_compiling():
+        saved = [_as_saved(x, ctx.saved_as[index]) for index, x in enumerate(saved)]
+        upstream = [_single_and_dense(gradient) for gradient in upstream]
+    if not torch.is_grad_enabled():
+        return backward(ctx, saved, *upstream)
+    with torch.no_grad():
+        gradients = backward(ctx, saved, *upstream)
+    return tuple(None if g is None else _Final.apply(g, *saved, *upstream) for g in gradients)
 
 
 def _as_saved(x: torch.Tensor | None, saved_as: tuple[torch.Size, torch.dtype, torch.device]) -> Any:
@@ -132,7 +145,7 @@ def per_row(upstream: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """An upstream gradient as a kernel's `PerRow`: a single number if it is one, as after `.sum()`."""
     if upstream.numel() > 1 and not torch.compiler.is_compiling() and not any(upstream.stride()):
         upstream = upstream[(0,) * upstream.ndim]
-    return upstream if upstream.dtype is dtype else upstream.to(dtype)
+    return (upstream if upstream.dtype is dtype else upstream.to(dtype)).contiguous()
 
 
 class _Final(torch.autograd.Function):

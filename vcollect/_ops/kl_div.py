@@ -45,7 +45,7 @@ def kl_div(
     Returns:
         The loss in float32, or in float64 if an input is. A reduced one is the same on every rank.
     """
-    if arguments.is_dtensor(input) or arguments.is_dtensor(target):
+    if arguments.is_dtensor(input, target):
         split = dtensors.Split({"input": input, "target": target}, sharding, reduction, batch_dims=1)
         value = kl_div(
             *split.locals,
@@ -56,17 +56,16 @@ def kl_div(
         )
         return split.pointwise(value) if reduction == "none" else split.replicated(value)
     mesh, placement = resolve(sharding)
-    options = reduction, log_target, log_input, placement
-    plan = planning.prepare(
-        "kl_div",
-        mesh,
-        make_plan,
-        (input, target),
-        options,
-        lambda plan: facts(input, target, plan, placement),
+    inputs, options = (input, target), (reduction, log_target, log_input, placement)
+    if sharding is None:
+        plan = planning.find(make_plan, inputs, options)
+    else:
+        plan = planning.find_agreed("kl_div", mesh, make_plan, inputs, options, facts, *inputs, placement)
+    if sharding is None and not plan.needs_views:
+        return apply(_KlDiv, inputs, (plan, mesh), _without_gradient, plan.mode)
+    return restore_padding(
+        apply(_KlDiv, views(*inputs, plan, mesh[0]), (plan, mesh), _without_gradient, plan.mode), plan
     )
-    value = apply(_KlDiv, views(input, target, plan, mesh[0]), (plan, mesh), _without_gradient, plan.mode)
-    return restore_padding(value, plan)
 
 
 def sum_across(

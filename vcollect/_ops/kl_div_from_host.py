@@ -54,7 +54,7 @@ def kl_div_from_host(
         return make_plan(False, input, target, reduction, log_target, log_input, placement)
 
     plan = checks.validate(
-        "kl_div_from_host", mesh, input, check, lambda plan: facts(input, target, plan, placement)
+        "kl_div_from_host", mesh, input, check, lambda plan: facts(plan, input, target, placement)
     )
     input, target = views(input, target, plan, mesh[0])
     params = {**plan.params, "term_divisor": 1}

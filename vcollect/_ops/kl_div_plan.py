@@ -45,7 +45,7 @@ def make_plan(
     log_input: bool,
     placement: Placement,
 ) -> Plan:
-    """The `make` of `planning.prepare`."""
+    """The `make` of `planning.find`."""
     arguments.floating("input", input)
     arguments.floating("target", target)
     columns = _check_shards(input, target, placement)
@@ -151,7 +151,7 @@ def _expand(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return x.expand(shape)
 
 
-def facts(input: torch.Tensor, target: torch.Tensor, plan: Plan, placement: Placement) -> list[checks.Facts]:
+def facts(plan: Plan, input: torch.Tensor, target: torch.Tensor, placement: Placement) -> list[checks.Facts]:
     """What the ranks of `vocab`, and of `batch`, have to agree on."""
     input, target = views(input, target, plan, None)
     common: checks.Facts = {

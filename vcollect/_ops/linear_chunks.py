@@ -18,8 +18,7 @@ from vcollect._ranks import checks, collectives
 from .autograd import apply, first_order, per_row, save
 from .losses import faults
 from .losses.forward import average_over_batch, read_rows
-from .losses.function import grad_logits
-from .losses.plan import Call
+from .losses.plan import Call, gradient_request
 from .products import add_product
 
 _PER_ROW = ("labels", "mask")
@@ -109,10 +108,9 @@ class _Gradients:
         plan, index = self._job.call.plan, self._job.student_index
         grad_hidden, grad_weight, grad_bias = self.totals
         needed = [each == index for each in range(len(chunk.logits))]
-        grad = grad_logits(plan, tuple(chunk.logits), {**chunk.params, **params}, needed, overwrite=True)[
-            index
-        ]
-        assert grad is not None
+        request = gradient_request(plan, [x.dtype for x in chunk.logits], 2, needed, overwrite=True)
+        params = {**chunk.params, **params, "needs_grad_p": needed[0]}
+        grad = backend.run(request, tuple(chunk.logits), params)[index]
         first, width = chunk.rows.start == 0, plan.columns.width
         # Padding and rows that do not count may hold NaN, which a gradient of 0 would not cancel.
         if grad_hidden is not None:
@@ -158,12 +156,13 @@ def _forward(
     call, parts = job.call, []
     one = student.hidden.new_ones((), dtype=call.plan.dtype)
     for chunk in _chunks(job, student):
-        parts.append(read_rows(call, tuple(chunk.logits), chunk.params))
+        of_chunk, kept, coverage = read_rows(call, tuple(chunk.logits), chunk.params)
+        parts.append(of_chunk)
         if gradients is not None:
-            gradients.add(chunk, {**parts[-1].kept, "grad_loss": one})
+            gradients.add(chunk, {**kept, "grad_loss": one})
     rows, params = student.hidden.shape[:-1], {**call.plan.params, **job.per_call}
-    results = {name: torch.cat([part.results[name] for part in parts]) for name in parts[0].results}
-    kept = {**parts[0].kept, "saved": results["saved"]}
+    results = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    kept["saved"] = results["saved"]
     results["row_status"] = results["row_status"].view(rows)
     if call.plan.reduction != "none":
         # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
@@ -172,7 +171,7 @@ def _forward(
         )
         kept["divisor"] = results["divisor"]
     if call.plan.raises_on_data:
-        faults.raise_any(call, results, parts[0].coverage, params)
+        faults.raise_any(call, results, coverage, params)
     # Detached, since autograd forbids changing in place a view that a Function returns.
     return results["loss"] if "loss" in results else results["values"].view(rows).detach(), kept
 

@@ -33,9 +33,7 @@ def log_softmax(
         )
     ranks = groups.optional(group)
     options = dim, dtype, ranks is not None, torch.get_default_dtype()
-    plan = planning.prepare(
-        "log_softmax", (ranks,), _make_plan, (x,), options, lambda plan: logsumexp.facts(x, plan, dtype)
-    )
+    plan = planning.find_agreed("log_softmax", (ranks,), _make_plan, (x,), options, logsumexp.facts, x, dtype)
     floats = x if plan.input_dtype is None else x.to(plan.input_dtype)
     checks.expect_shards("x", floats, plan.dims, ranks)
     return apply(_LogSoftmax, (floats,), (plan, ranks), _without_gradient, plan.mode)

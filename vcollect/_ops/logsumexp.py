@@ -103,7 +103,7 @@ def check_input(x: torch.Tensor, dtype: torch.dtype | None) -> None:
         arguments.floating("x", x)
 
 
-def facts(x: torch.Tensor, plan: Plan, dtype: torch.dtype | None) -> list[checks.Facts]:
+def facts(plan: Plan, x: torch.Tensor, dtype: torch.dtype | None) -> list[checks.Facts]:
     return [
         {
             "dim": plan.dims,
@@ -150,9 +150,10 @@ def _run(
     dtype: torch.dtype | None,
 ) -> torch.Tensor:
     options = operation, dim, keepdim, dtype, group is not None, torch.get_default_dtype()
-    plan = planning.prepare(
-        operation, (group,), _make_plan, (x,), options, lambda plan: facts(x, plan, dtype)
-    )
+    if group is None:
+        plan = planning.find(_make_plan, (x,), options)
+    else:
+        plan = planning.find_agreed(operation, (group,), _make_plan, (x,), options, facts, x, dtype)
     floats = x if plan.input_dtype is None else x.to(plan.input_dtype)
     if group is not None:
         checks.expect_shards("x", floats, plan.dims, group)

@@ -34,7 +34,7 @@ def merge_states(
     Returns:
         The merged values and lse, without `dim`, in their own dtypes. Both are differentiable.
     """
-    if arguments.is_dtensor(values) or arguments.is_dtensor(lse):
+    if arguments.is_dtensor(values, lse):
         return dtensors.merge(
             values, lse, dim, lambda v, s, ranks: _merge("merge_states", v, s, ranks, dim, base)
         )
@@ -65,13 +65,8 @@ def _merge(
     operation: str, values: torch.Tensor, lse: torch.Tensor, group: Group | None, dim: int | None, base: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
     ranks = groups.optional(group)
-    plan = planning.prepare(
-        operation,
-        (ranks,),
-        _make_plan,
-        (values, lse),
-        (dim, base),
-        lambda plan: _facts(values, lse, plan.dims, base),
+    plan = planning.find_agreed(
+        operation, (ranks,), _make_plan, (values, lse), (dim, base), _facts, values, lse, base
     )
     if is_recorded(values) and not is_recorded(lse):
         warn_once(
@@ -95,10 +90,10 @@ def _make_plan(untraced: bool, values: torch.Tensor, lse: torch.Tensor, dim: int
     return _Plan(dims, logsumexp.base_params(base), Mode(untraced, is_recorded(values, lse)))
 
 
-def _facts(values: torch.Tensor, lse: torch.Tensor, dims: tuple[int, ...], base: str) -> list[checks.Facts]:
+def _facts(plan: _Plan, values: torch.Tensor, lse: torch.Tensor, base: str) -> list[checks.Facts]:
     return [
         {
-            "the shape of the result": backend.result_shape(values.shape, dims),
+            "the shape of the result": backend.result_shape(values.shape, plan.dims),
             "the dtypes": (values.dtype, lse.dtype),
             "the device type": values.device.type,
             "base": base,

@@ -1,5 +1,6 @@
 """The one fast path: an operation checks its arguments and plans its passes once for each kind of call."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,49 +14,41 @@ from vcollect._tracing import in_forward_ad, is_watched
 Plan = TypeVar("Plan")
 
 
-def prepare(
-    operation: str,
-    mesh: Mesh,
-    make: Callable[..., Plan],
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    facts: Callable[[Plan], Sequence[Facts]],
-) -> Plan:
+def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
     """`make(untraced, *tensors, *options)`, which checks the arguments, or what it returned for a like call.
 
     `make` may depend only on the options, on the grad mode, and on what `plans.key_of` notes of the tensors.
     `untraced` tells it that the plan will serve only calls which no tracer, mode or subclass has to see.
-    Plans outlive process groups, so neither they nor the options may hold one. `checks.validate` describes
-    the other arguments.
+    Plans outlive process groups, so neither they nor the options may hold one.
     """
     key = plan = None
     if not is_watched() and not in_forward_ad():
         try:
             # With the types, since 1, 1.0 and True are equal, but not all are valid.
-            key = plans.key_of(
-                (make, torch.is_grad_enabled(), options, *map(type, options)), tensors, ordinary=True
-            )
+            key = plans.key_of((make, torch.is_grad_enabled(), options, *map(type, options)), tensors, True)
             plan = plans.find(key)
         except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides or memory
             key = None
-    if plan is not None and mesh[0] is None and mesh[-1] is None:
+    if plan is not None:
         return plan
-    return _validate(operation, mesh, make, tensors, options, facts, key, plan)
+    if key is None:
+        return make(False, *tensors, *options)
+    return plans.remember(key, functools.partial(make, True, *tensors, *options))
 
 
-def _validate(
+def find_agreed(
     operation: str,
     mesh: Mesh,
     make: Callable[..., Plan],
     tensors: tuple[Any, ...],
     options: tuple[Any, ...],
-    facts: Callable[[Plan], Sequence[Facts]],
-    key: Any,
-    known: Plan | None,
+    facts: Callable[..., Sequence[Facts]],
+    *more: object,
 ) -> Plan:
-    def check() -> Plan:
-        if key is None:
-            return make(False, *tensors, *options)
-        return plans.remember(key, lambda: make(True, *tensors, *options)) if known is None else known
+    """`find`, for a call that the ranks of `mesh` make together.
 
-    return checks.validate(operation, mesh, tensors[0], check, facts)
+    With checks on, an error is raised on all of them, and they compare their `facts(plan, *more)`.
+    """
+    return checks.validate(
+        operation, mesh, tensors[0], lambda: find(make, tensors, options), lambda plan: facts(plan, *more)
+    )

@@ -40,14 +40,13 @@ def checked() -> Iterator[None]:
 
 def active() -> bool:
     """Whether checks are on."""
+    if torch.compiler.is_dynamo_compiling():
+        if os.environ.get("VCOLLECT_CHECK", "0") in ("", "0") and not len(_open_blocks):
+            return False
+    elif variable(b"VCOLLECT_CHECK") in (None, "", "0") and not _checking.get():
+        return False
     if torch.compiler.is_compiling():
-        if os.environ.get("VCOLLECT_CHECK", "0") not in ("", "0") or len(_open_blocks):
-            raise RuntimeError(
-                "vcollect.checked() waits for the device, so it cannot run under torch.compile"
-            )
-        return False
-    if variable(b"VCOLLECT_CHECK") in (None, "", "0") and not _checking.get():
-        return False
+        raise RuntimeError("vcollect.checked() waits for the device, so it cannot run under torch.compile")
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "vcollect.checked() waits for the device, so it cannot run in a CUDA graph capture"

@@ -11,9 +11,11 @@ import torch
 
 from vcollect._backend import selection
 from vcollect._backend.native import cpu, cuda, job, torch_private, work
-from vcollect._backend.native.work import Allocation, Work
+from vcollect._backend.native.work import Work
 from vcollect._backend.passes import Params, Tensors
 from vcollect._backend.requests import Map, Reduction, Results, zero_padding
+
+_address = torch.Tensor.data_ptr
 
 
 class Executor(Protocol):
@@ -44,13 +46,13 @@ class _Plan:
         self,
         request: Any,
         todo: Work,
-        allocations: Sequence[Allocation | None],
+        allocations: work.Allocations,
         executor: Executor | None,
         device: torch.device,
     ) -> None:
         """There is no executor for tensors that leave nothing to do."""
-        self._request, self._results, self._allocations = request, todo.results, allocations
-        self._executor, self._params = executor, job.param_packer(todo.variant)
+        self._request, self._allocations = request, allocations
+        self._executor, self._param_values = executor, job.param_packer(todo.variant).values
         self._gpu = device.index if device.type == "cuda" else None
         self._empty = torch_private.empty_cpu if self._gpu is None else torch_private.empty_cuda
 
@@ -67,14 +69,13 @@ class ReductionPlan(_Plan):
     def run(self, inputs: Tensors, params: Params) -> Results:
         if self._gpu is not None and self._gpu != torch_private.cuda_device():
             return self._run_on_own_gpu(inputs, params)
-        results, addresses = {}, [x.data_ptr() for x in inputs]
-        for name, allocation in zip(self._results, self._allocations):  # noqa: B905 (`strict` is slow)
+        results, addresses = {}, [*map(_address, inputs)]
+        for name, allocation in self._allocations:
             results[name] = result = self._empty(*allocation)
             addresses.append(result.data_ptr())
         if self._executor is None:  # no rows
             return {name: x.fill_(name == "divisor") for name, x in results.items()}
-        held: list[torch.Tensor] = []
-        self._executor.run(addresses, self._params.values(params, held))
+        self._executor.run(addresses, self._param_values(params))
         return results
 
 
@@ -82,15 +83,13 @@ class MapPlan(_Plan):
     def run(self, inputs: Tensors, params: Params) -> list[torch.Tensor | None]:
         if self._gpu is not None and self._gpu != torch_private.cuda_device():
             return self._run_on_own_gpu(inputs, params)
-        outputs, addresses = [], [x.data_ptr() for x in inputs]
-        for x, dtype, allocation in zip(inputs, self._request.dtypes, self._allocations):  # noqa: B905
-            output = None if dtype is None else x if allocation is None else self._empty(*allocation)
-            outputs.append(output)
-            if output is not None:
-                addresses.append(output.data_ptr())
+        outputs: list[torch.Tensor | None] = [None] * len(self._request.dtypes)
+        addresses = [*map(_address, inputs)]
+        for index, allocation in self._allocations:
+            outputs[index] = output = inputs[index] if self._request.overwrite else self._empty(*allocation)
+            addresses.append(output.data_ptr())
         if self._request.width is not None:
             zero_padding(self._request, outputs)
         if self._executor is not None:
-            held: list[torch.Tensor] = []
-            self._executor.run(addresses, self._params.values(params, held))
+            self._executor.run(addresses, self._param_values(params))
         return outputs

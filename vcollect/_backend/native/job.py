@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from vcollect._backend import memory
 from vcollect._backend.layout import Layout
 from vcollect._backend.native import structs
 from vcollect._backend.native.structs import Field, Struct, round_up
@@ -34,7 +33,7 @@ def in_job_order(results: Sequence[str]) -> list[str]:
 
 
 class ParamPacker:
-    """Takes a pass's parameters out of a call's, and turns them into numbers."""
+    """Takes a pass's parameters out of a call's, as numbers. Tensors have to be contiguous."""
 
     def __init__(self, variant: Variant) -> None:
         names: list[str] = []
@@ -53,23 +52,19 @@ class ParamPacker:
         self._take: Callable[[Params], Any] = (
             operator.itemgetter(*names) if names[1:] else lambda params: [params[name] for name in names]
         )
+        self.values = self._with_addresses if self._tensors else self._take
+        """Gives what `format` packs."""
 
-    def values(self, params: Params, held: list[torch.Tensor]) -> Sequence[Any]:
-        """What `format` packs. A tensor that had to be copied goes into `held`, to outlive the launch."""
-        if not self._tensors:
-            return self._take(params)
+    def _with_addresses(self, params: Params) -> list[Any]:
         values = list(self._take(params))
         for index, kind in self._tensors:
             x = values[index]
-            if (x is None and kind == "Optional") or (kind == "Scalar" and not isinstance(x, torch.Tensor)):
-                values[index] = 0
-                continue
-            if not x.is_contiguous() or (pointer := memory.address(x)) is None:
-                held.append(memory.readable(x).contiguous())
-                pointer = held[-1].data_ptr()
-            values[index] = pointer
-            if kind in _ARGUMENT_KINDS:  # a PerRow's stride, or a Scalar's number, which is then not used
-                values[index + 1] = x.numel() > 1
+            if kind == "PerRow":
+                values[index : index + 2] = x.data_ptr(), x.numel() > 1
+            elif kind == "Scalar":
+                values[index : index + 2] = (0, x) if isinstance(x, (float, int)) else (x.data_ptr(), 0)
+            else:
+                values[index] = 0 if x is None and kind == "Optional" else x.data_ptr()
         return values
 
 

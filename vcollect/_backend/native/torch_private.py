@@ -10,6 +10,3 @@ if torch.backends.cuda.is_built():
     cuda_device = torch._C._cuda_getDevice
     cuda_stream = torch._C._cuda_getCurrentRawStream
     cuda_is_capturing = torch._C._cuda_isCurrentStreamCapturing
-    # Memory from torch's allocator, on the current device, without the cost of a tensor.
-    cuda_allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
-    cuda_free = torch._C._cuda_cudaCachingAllocator_raw_delete

@@ -1,7 +1,7 @@
 """What a native pass has to do for a request, in terms that both devices share."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,8 @@ from vcollect._backend.requests import Map, Reduction, result_types
 
 Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """The shape, strides and dtype of a new tensor."""
+Allocations = list[tuple[Any, Allocation]]
+"""For each wanted result its name, or for each wanted output its index, in the order of a Job."""
 
 
 class Work(NamedTuple):
@@ -35,7 +37,7 @@ class Work(NamedTuple):
         return [address is not None for address in self.addresses]
 
 
-def of_reduction(request: Reduction, inputs: Tensors) -> tuple[Work, list[Allocation]] | None:
+def of_reduction(request: Reduction, inputs: Tensors) -> tuple[Work, Allocations] | None:
     """The work and its results. None if no native kernel takes such tensors."""
     first, types = inputs[0], result_types(request, inputs)
     if request.merges:
@@ -52,24 +54,21 @@ def of_reduction(request: Reduction, inputs: Tensors) -> tuple[Work, list[Alloca
     assert value_dtype is torch.float32 or not variant.spec.saved_fields, "a loss is never narrower"
     names = job.in_job_order(request.results)
     work = Work(variant, described, _addresses(inputs), tuple(names), value_dtype, request.merges)
-    return work, [_contiguous(*types[name]) for name in names]
+    return work, [(name, _contiguous(*types[name])) for name in names]
 
 
-def of_map(request: Map, inputs: Tensors) -> tuple[Work, list[Allocation | None]] | None:
-    """The work and its outputs, which have None if they are unwanted or overwrite an input."""
+def of_map(request: Map, inputs: Tensors) -> tuple[Work, Allocations] | None:
+    """The work and its outputs. None if no native kernel takes such tensors."""
     dtypes = [*[x.dtype for x in inputs], *request.dtypes]
     variant = variants.variant_for(request.name, dtypes, request.transform)
     addresses, strides = list(_addresses(inputs)), [x.stride() for x in inputs]
-    outputs: list[Allocation | None] = []
-    for index, dtype in enumerate(request.dtypes):
-        if dtype is None or request.overwrite:
-            outputs.append(None)
-            addresses.append(None if dtype is None else addresses[index])
-            strides.append(strides[index])
-        else:
-            strides.append(torch.empty_like(inputs[index], device="meta").stride())
-            outputs.append((tuple(inputs[index].shape), strides[-1], dtype))
-            addresses.append(0)
+    outputs: Allocations = []
+    for index, (like, dtype) in enumerate(zip(inputs, request.dtypes, strict=False)):
+        is_new = dtype is not None and not request.overwrite
+        strides.append((torch.empty_like(like, device="meta") if is_new else like).stride())
+        addresses.append(0 if is_new else None if dtype is None else addresses[index])
+        if dtype is not None:
+            outputs.append((index, (tuple(like.shape), strides[-1], dtype)))
     shape = inputs[0].shape if request.width is None else (*inputs[0].shape[:-1], request.width)
     described = layout.describe(shape, strides, request.dims, columns=PASSES[request.name].columns)
     if variant is None or not job.fits(described):

@@ -40,7 +40,7 @@ def compute(
     `describe(dtype, *options)` checks the loss's own options. `logits` are in the order of its kernels, and
     `logit_names` are what the user calls them.
     """
-    if arguments.is_dtensor(logits[0]) or arguments.is_dtensor(logits[-1]):
+    if arguments.is_dtensor(*logits):
         per_row = ("target", labels) if mask is None else ("mask", mask)
         named = by_name(logits, logit_names)
         split = dtensors.Split(named, sharding, reduction, rows=per_row)
@@ -65,16 +65,15 @@ def compute(
     if denominator is not None:
         denominator = row_arguments.beside(denominator, logits[0])
         as_tensor, number = row_arguments.for_plan(denominator)
-    plan = planning.prepare(
-        name,
-        mesh,
-        plan_for_logits,
-        (logits[0], logits[1] if len(logits) > 1 else None, labels, mask, as_tensor),
-        (logit_names, reduction, number, placement, checks.active(), describe, *options),
-        lambda plan: facts(plan, by_name(logits, logit_names).values(), labels, mask, denominator, placement),
-    )
-    if mesh[0] is not None:
-        for argument, x in by_name(logits, logit_names).items():
+    tensors = logits[0], logits[1] if len(logits) > 1 else None, labels, mask, as_tensor
+    options = logit_names, reduction, number, placement, checks.active(), describe, *options
+    if sharding is None:
+        plan = planning.find(plan_for_logits, tensors, options)
+    else:
+        named = by_name(logits, logit_names)
+        more = named.values(), labels, mask, denominator, placement
+        plan = planning.find_agreed(name, mesh, plan_for_logits, tensors, options, facts, *more)
+        for argument, x in named.items():
             checks.expect_shards(argument, x, (-1,), mesh[0])
     params = row_arguments.for_kernels(labels, mask, denominator, logits[0], plan.dtype)
     return apply(LossFunction, logits, (Call(name, plan, *mesh), params), without_gradient, plan.mode)

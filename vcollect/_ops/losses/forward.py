@@ -1,6 +1,6 @@
 """The forward pass of a loss: for each of its passes, one read of the logits and one collective."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -9,20 +9,17 @@ from vcollect._ops.losses.plan import Call, without_padding
 from vcollect._ranks import collectives
 from vcollect._ranks.columns import Coverage, gather_with_columns
 
-
-class Rows(NamedTuple):
-    results: backend.Results
-    """Those of the last pass, over the whole vocabulary."""
-    kept: dict[str, torch.Tensor]
-    """The parameters that backward takes from forward."""
-    coverage: Coverage | None
-    """The columns of each rank of `vocab`, if they travelled."""
+Rows = tuple[backend.Results, dict[str, torch.Tensor], Coverage | None]
+"""The results of the last pass over the whole vocabulary, the parameters that backward takes from forward,
+and the columns of each rank of `vocab` if they travelled."""
 
 
 def read_rows(call: Call, logits: backend.Tensors, params: dict[str, Any]) -> Rows:
     """Runs the passes on this rank's logits. It adds to `params` what each saves for the next."""
     plan, vocab = call.plan, call.vocab
-    logits, kept, coverage = without_padding(logits, plan), {}, None
+    kept, coverage = {}, None
+    if plan.is_padded:
+        logits = without_padding(logits, plan)
     for read in plan.reads:
         results = read.planned.run(logits, params)
         name = read.planned.request.name
@@ -39,7 +36,7 @@ def read_rows(call: Call, logits: backend.Tensors, params: dict[str, Any]) -> Ro
         kept["saved"] = results["saved"]
         if coverage is not None and plan.columns.vocab_size is None and params.get("label_smoothing"):
             kept["classes"] = coverage.widths.sum().to(plan.dtype)  # only the collective has told them
-    return Rows(results, kept, coverage)
+    return results, kept, coverage
 
 
 def average_over_batch(call: Call, totals: torch.Tensor, params: backend.Params) -> backend.Results:

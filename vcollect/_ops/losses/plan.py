@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._ops import arguments
-from vcollect._ops.autograd import Mode, is_recorded
+from vcollect._ops.autograd import Mode, SavedAs, is_recorded, types_of
 from vcollect._ops.exchange import raises_on_data
 from vcollect._ops.losses import row_arguments
 from vcollect._ops.losses.loss import Loss
@@ -41,6 +41,9 @@ class LossPlan(NamedTuple):
     reads: tuple[Read, ...] = ()
     raises_on_data: bool = False
     mode: Mode | None = None
+    gradient: backend.Map | None = None
+    saved_as: SavedAs | None = None
+    """Of the logits and then of the labels or the mask, in an untraced call that is recorded."""
 
 
 class Call(NamedTuple):
@@ -72,7 +75,7 @@ def plan_for_logits(
     describe: Callable[..., Loss],
     *options: Any,
 ) -> LossPlan:
-    """The `make` of `planning.prepare`."""
+    """The `make` of `planning.find`."""
     named = by_name((first, second), logit_names)
     for name, x in named.items():
         arguments.floating(name, x)
@@ -95,7 +98,32 @@ def plan_for_logits(
     results += ["saved"] * recorded + ["row_status"] * raises
     inputs = without_padding(logits, plan) if untraced else None
     reads = plan_reads(plan.loss, first.ndim, inputs, tuple(results), placement)
-    return plan._replace(reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded))
+    plan = plan._replace(reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded))
+    if not recorded:
+        return plan
+    needed = [x.requires_grad for x in logits]
+    plan = plan._replace(
+        gradient=gradient_request(plan, [x.dtype for x in logits], first.ndim, needed),
+        params={**plan.params, "needs_grad_p": needed[0]},
+    )
+    if not untraced:
+        return plan
+    per_row = row_arguments.for_kernels(labels, mask, None, first, dtype)
+    return plan._replace(saved_as=types_of((*logits, per_row.get("mask" if labels is None else "labels"))))  # type: ignore[arg-type]
+
+
+def gradient_request(
+    plan: LossPlan,
+    dtypes: Sequence[torch.dtype],
+    ndim: int,
+    needed: Sequence[bool],
+    *,
+    overwrite: bool = False,
+) -> backend.Map:
+    """The one pass that gives the gradient of each of the logits that is `needed`."""
+    wanted = tuple([dtype if needed[index] else None for index, dtype in enumerate(dtypes)])
+    loss, width = plan.loss, plan.columns.width if plan.is_padded else None
+    return backend.Map(f"{loss.passes[-1]}.gradient", (ndim - 1,), wanted, loss.transform, width, overwrite)
 
 
 def plan_reads(

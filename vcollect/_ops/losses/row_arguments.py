@@ -71,9 +71,9 @@ def for_kernels(
     """The parameters for those of the checked arguments that are given. `dtype` is that of the loss."""
     params: dict[str, torch.Tensor | float] = {}
     if labels is not None:
-        params["labels"] = labels if labels.dtype is torch.int64 else labels.long()
+        params["labels"] = (labels if labels.dtype is torch.int64 else labels.long()).contiguous()
     if mask is not None:
-        params["mask"] = mask if mask.dtype is torch.bool else _as_bytes(mask)
+        params["mask"] = (mask if mask.dtype is torch.bool else _as_bytes(mask)).contiguous()
     if isinstance(denominator, torch.Tensor):
         params["denominator"] = denominator.reshape(()).to(dtype)
     elif denominator is not None:

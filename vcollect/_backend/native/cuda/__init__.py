@@ -8,7 +8,7 @@ import torch
 
 from vcollect._backend import driver, selection
 from vcollect._backend.native import torch_private
-from vcollect._backend.native.cuda import counters, kernels, planner
+from vcollect._backend.native.cuda import kernels, planner, workspace
 from vcollect._backend.native.job import JobPacker
 from vcollect._backend.native.work import Work
 
@@ -37,6 +37,8 @@ class _Executor:
         self._device, self._inputs = device, len(work.addresses)
         self._counters, self._totals_bytes = schedule.counters, schedule.totals_bytes
         self._scratch_bytes = self._totals_bytes + 4 * schedule.part_states * work.variant.spec.state_fields
+        # Another thread's kernel could come between two launches, and use the stream's scratch too.
+        self._shares_scratch = len(launches) == 1 and self._scratch_bytes <= workspace.SCRATCH_BYTES
         self._launch, self._read_parts = launches[-1], None
         if len(launches) == 1:
             self._job = packer(schedule.steps[0], work.present, work.results)
@@ -46,25 +48,28 @@ class _Executor:
 
     def run(self, addresses: list[int], param_values: Sequence[Any]) -> None:
         """The plan's device has to be the current one."""
-        stream = torch_private.cuda_stream(self._device)
-        count, _holder = (
-            counters.zeroed(self._counters, self._device, stream) if self._counters else (0, None)
-        )
-        scratch = torch_private.cuda_allocate(self._scratch_bytes, stream) if self._scratch_bytes else 0
-        try:
-            part_states = scratch + self._totals_bytes
-            workspace = part_states, scratch, count, 0
-            if self._read_parts is not None:
-                launch, job = self._read_parts
-                inputs, addresses = addresses[: self._inputs], [part_states, *addresses[self._inputs :]]
-                launch.run(
-                    stream,
-                    job.pack(*inputs, part_states, job.value_type, *workspace, job.constants, *param_values),
+        stream, job = torch_private.cuda_stream(self._device), self._job
+        counters = scratch = 0
+        # Tensors may go once the kernel is queued: the allocator reuses their memory only on this stream.
+        if self._counters:
+            counters = workspace.of_stream(self._device, stream)
+            if not counters:
+                own_counters = torch.zeros(
+                    self._counters, dtype=torch.int32, device=torch.device("cuda", self._device)
                 )
-            job = self._job
-            self._launch.run(
-                stream, job.pack(*addresses, job.value_type, *workspace, job.constants, *param_values)
+                counters = own_counters.data_ptr()
+            elif self._shares_scratch:
+                scratch = counters + workspace.SCRATCH_OFFSET
+        if self._scratch_bytes and not scratch:
+            own_scratch = torch_private.empty_cuda((self._scratch_bytes,), (1,), torch.uint8)
+            scratch = own_scratch.data_ptr()
+        part_states = scratch + self._totals_bytes
+        rest = part_states, scratch, counters, 0
+        if self._read_parts is not None:
+            launch, first = self._read_parts
+            inputs, addresses = addresses[: self._inputs], [part_states, *addresses[self._inputs :]]
+            launch.run(
+                stream,
+                first.pack(*inputs, part_states, first.value_type, *rest, first.constants, *param_values),
             )
-        finally:
-            if scratch:  # safe already: the allocator reuses it only on this stream
-                torch_private.cuda_free(scratch)
+        self._launch.run(stream, job.pack(*addresses, job.value_type, *rest, job.constants, *param_values))
