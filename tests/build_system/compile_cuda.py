@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from vcollect._backend import all_units
+from vcollect._backend.passes import TYPE_NAMES
 from vcollect._build import ResourceUsage, Target, Unit, resource_usage
 from vcollect._build.nvrtc import Nvrtc
 from vcollect._build.nvrtc_search import find_nvrtc
@@ -25,8 +26,15 @@ ALLOWED_SPILLS: dict[str, str] = {}
 
 
 def features(unit: Unit) -> set[str]:
-    """The headers that a unit includes, and the parts of its name, such as its traversal and its dtypes."""
-    return {*included_files(unit), *unit.name.split("-")}
+    """A unit's headers, its pass, its traversal, and its dtypes paired with the kind of traversal.
+
+    The name tells: kl_div-f32-bf16-rows-packed is the pass kl_div in the traversal rows-packed.
+    """
+    pass_name, *words = unit.name.split("-")
+    dtypes = [word for word in words if word in TYPE_NAMES.values()]
+    traversal = words[len(dtypes) :]
+    pairings = [f"{dtype} {traversal[0]}" for dtype in dtypes]
+    return {*included_files(unit), pass_name, "-".join(traversal), *pairings}
 
 
 def covering_set(units: Sequence[Unit]) -> list[Unit]:

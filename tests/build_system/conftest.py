@@ -1,8 +1,7 @@
 import pytest
 from stand_in import GXX, ON_CPU, ON_CUDA, logged_compile, write_program, write_sources
 
-from vcollect import _backend, _build
-from vcollect._backend import selection
+from vcollect import _backend
 from vcollect._build import MissingToolError, check_tools, sources
 from vcollect._build.nvrtc import Nvrtc
 
@@ -16,14 +15,11 @@ def cache_folder(tmp_path):
 def empty_cache(monkeypatch, cache_folder):
     """Start as a new process would, with an empty cache. Its name is awkward, so every test covers that."""
     monkeypatch.setenv("VCOLLECT_CACHE_DIR", str(cache_folder))
-    monkeypatch.setattr(selection, "_fell_back", set())
     for variable in ("CXX", "MAX_JOBS", "VCOLLECT_BACKEND", "VCOLLECT_TRUST_CACHE"):
         monkeypatch.delenv(variable, raising=False)
     _backend.forget()
-    _build.forget()
     yield
     _backend.forget()
-    _build.forget()
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import pytest
 import torch
 from stand_in import CPU, ON_CPU, ON_CUDA, fail_with, remove_compilers, remove_cxx
 
-from vcollect import _backend, _build
-from vcollect._build import Target, cache, driver, nvrtc_search
+from vcollect import _backend
+from vcollect._backend import selection
+from vcollect._build import BuildError, Target, cache, driver, nvrtc_search
 from vcollect._cli import build, main
 
 
@@ -20,10 +21,17 @@ def stand_in_units(target):
     return [(ON_CUDA if target.is_cuda else ON_CPU).job(name)[0] for name in ("first", "second")]
 
 
+def stand_in_backend_name(device):
+    """`backend_name`, for the stand-in units and with no tensor on the device."""
+    loaded = selection.load(stand_in_units(Target.of(device))[0], device, selection.setting())
+    return "torch" if loaded is None else device.type
+
+
 @pytest.fixture(autouse=True)
 def two_kernels_and_no_gpu(monkeypatch, cpu):
     monkeypatch.setattr(_backend, "all_units", stand_in_units)
     monkeypatch.setattr(_backend, "probe_unit", lambda target: stand_in_units(target)[0])
+    monkeypatch.setattr(_backend, "backend_name", stand_in_backend_name)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(driver, "cuda_version", lambda: None)
 
@@ -36,6 +44,7 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A10")
     monkeypatch.setattr(driver, "cuda_version", lambda: (99, 1))
+    monkeypatch.setattr(selection.driver, "load_function", lambda cubin, name, device: name)
 
 
 @pytest.fixture
@@ -44,7 +53,6 @@ def doctor(capsys):
 
     def run():
         _backend.forget()
-        _build.forget()
         capsys.readouterr()
         code = main(["doctor"])
         rows = re.split(r"\n(?=\S)", capsys.readouterr().out.strip())
@@ -171,6 +179,16 @@ def test_doctor_fails_a_gpu_machine_without_nvrtc(two_gpus, doctor, monkeypatch)
     assert (code, rows["backend on cpu"]) == (1, "cpu (native kernels)")
     assert rows["NVRTC"].startswith("PROBLEM: NVRTC was not found")
     assert "torch (plain and slower), because NVRTC was not found" in rows["backend on cuda:0"]
+
+
+def test_doctor_gives_the_reason_why_the_driver_refuses_a_kernel(cuda, two_gpus, doctor, monkeypatch):
+    def refuse(cubin, name, device):
+        raise BuildError("the CUDA driver cannot load it")
+
+    monkeypatch.setattr(selection.driver, "load_function", refuse)
+    code, rows = doctor()
+    assert code == 1
+    assert rows["backend on cuda:0"].endswith("because the CUDA driver cannot load it")
 
 
 def test_doctor_names_the_least_driver(doctor, monkeypatch):

@@ -5,8 +5,8 @@ import pytest
 from compile_cuda import IN_FULL, covering_set, features
 from stand_in import CPU, CUDA_SOURCE, SPILLING_SOURCE
 
-from vcollect._backend import all_units
-from vcollect._build import Target, Unit, source_folder
+from vcollect._backend import all_units, probe_unit
+from vcollect._build import Target, Unit, load_cubin, source_folder
 from vcollect._build.sources import included_files
 
 
@@ -22,12 +22,18 @@ def test_names_tell_the_units_apart():
     assert len(set(names)) == len(names)
 
 
-def test_covering_set_is_small_and_has_every_header_and_dtype():
+def test_a_real_kernel_compiles_and_is_one_of_those_built_ahead(needs_nvrtc):
+    assert load_cubin(probe_unit(IN_FULL), IN_FULL).startswith(b"\x7fELF")
+    for target in (IN_FULL, Target.of(CPU)):  # or `doctor` would reject a complete cache
+        assert probe_unit(target) in all_units(target)
+
+
+def test_covering_set_is_small_and_has_every_feature():
     units = all_units(IN_FULL)
     chosen = covering_set(units)
     covered = set().union(*map(features, chosen))
     assert covered == set().union(*map(features, units))
-    assert {"f32", "bf16", "f16"} <= covered
+    assert {"f32 rows", "bf16 tiles", "f16 columns", "tiles-packed", "merge", "jsd_gradient"} <= covered
     assert len(chosen) < len(units) / 10
 
 
