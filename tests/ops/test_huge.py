@@ -85,9 +85,9 @@ def test_rows_past_2_to_the_31(device, zeros, name):
 
     some = [0, 1, ROWS // 2, ROWS - 2, ROWS - 1]
     x, other = exact(x[some]), other[some].double()
-    expected, slope = with_gradient(reference, x, other, labels[some])
+    expected, expected_grad = with_gradient(reference, x, other, labels[some])
     assert_value(value[some], expected)
-    assert_gradient(gradient[some], slope, slope.abs() + x.softmax(1) + other.softmax(1))
+    assert_gradient(gradient[some], expected_grad, expected_grad.abs() + x.softmax(1) + other.softmax(1))
     assert (value[:-1] == value[0]).all()
 
 
@@ -101,10 +101,10 @@ def test_one_row_past_2_to_the_31(device, zeros, name):
     value, gradient = with_gradient(ours, x, other, torch.tensor([before], device=device))
 
     x, other = torch.tensor([[[math.log(before), last]] for last in (22, 20)], dtype=torch.float64).to(device)
-    expected, slope = with_gradient(reference, x.clone(), other, torch.tensor([1], device=device))
-    slope = torch.cat([(slope[:, :1] / before).expand(1, 3), slope[:, 1:]], 1)
+    expected, expected_grad = with_gradient(reference, x.clone(), other, torch.tensor([1], device=device))
+    expected_grad = torch.cat([(expected_grad[:, :1] / before).expand(1, 3), expected_grad[:, 1:]], 1)
     assert_value(value, expected)
-    assert_gradient(gradient[:, [0, 2**31 - 1, -2, -1]], slope, slope)
+    assert_gradient(gradient[:, [0, 2**31 - 1, -2, -1]], expected_grad, expected_grad)
 
 
 def test_columns_past_2_to_the_31(device, zeros):
@@ -113,9 +113,9 @@ def test_columns_past_2_to_the_31(device, zeros):
     value, gradient = with_gradient(lambda x: vc.logsumexp(x, 0, dtype=torch.float32), x)
 
     expected = (x[-1].detach().double().exp() + (ROWS - 1)).log()
-    slope = (x[[0, -2, -1]].detach() - expected).exp()
+    expected_grad = (x[[0, -2, -1]].detach() - expected).exp()
     assert_value(value, expected)
-    assert_gradient(gradient[[0, -2, -1]], slope, slope)
+    assert_gradient(gradient[[0, -2, -1]], expected_grad, expected_grad)
 
 
 def test_kl_div_past_2_to_the_31(device, zeros):
@@ -124,9 +124,9 @@ def test_kl_div_past_2_to_the_31(device, zeros):
     log_probs[-1], target[-1] = logits[0].log_softmax(0), logits[1].softmax(0)
     value, gradient = with_gradient(lambda x: vc.kl_div(x, target, reduction="sum"), log_probs)
 
-    slope = -target[[0, -2, -1]].double()
+    expected_grad = -target[[0, -2, -1]].double()
     assert_value(value, F.kl_div(log_probs[-1].double(), target[-1].double(), reduction="sum"))
-    assert_gradient(gradient[[0, -2, -1]], slope, slope)
+    assert_gradient(gradient[[0, -2, -1]], expected_grad, expected_grad)
 
 
 def test_offsets_past_2_to_the_31(device, native_only):

@@ -34,14 +34,18 @@ def layer(draw, rows, classes, size, dtype, *, bias=True):
     return [(draw.normal(*shape) * 3).round().div(4).to(dtype) for shape in shapes]
 
 
-def run(student, teacher, selector, **options):
+def run(student, teacher, labels_or_mask, **options):
     """Cross-entropy if there is no teacher."""
     if len(student) == 3:
         options["bias"] = student[2]
     if not teacher:
-        return vc.linear_cross_entropy(*student[:2], selector, **options)
+        return vc.linear_cross_entropy(*student[:2], labels_or_mask, **options)
     return vc.linear_kl_div(
-        *student[:2], *teacher[:2], teacher_bias=teacher[2] if teacher[2:] else None, mask=selector, **options
+        *student[:2],
+        *teacher[:2],
+        teacher_bias=teacher[2] if teacher[2:] else None,
+        mask=labels_or_mask,
+        **options,
     )
 
 
@@ -68,10 +72,13 @@ def check(draw, is_kl, batch=None, vocab=None):
     )
     counts = draw.normal(*rows) < draw.choice([9, 0.5])
     if is_kl:
-        options, selector = {"temperature": draw.choice([1, 2.5]), "reverse": draw.random() < 0.4}, counts
+        options, labels_or_mask = (
+            {"temperature": draw.choice([1, 2.5]), "reverse": draw.random() < 0.4},
+            counts,
+        )
     else:
         options = {"label_smoothing": draw.choice([0, 0.1]), "ignore_index": draw.choice([-100, -1])}
-        selector = torch.where(
+        labels_or_mask = torch.where(
             counts, (draw.normal(*rows).abs() * 99).long() % classes, options["ignore_index"]
         )
     reduction = draw.choice(["mean", "sum", "none"])
@@ -85,14 +92,14 @@ def check(draw, is_kl, batch=None, vocab=None):
     losses = (
         references.kl(logits, logits_of(teacher), **options) * counts
         if is_kl
-        else references.cross_entropy(logits, selector, **options)
+        else references.cross_entropy(logits, labels_or_mask, **options)
     )
     expected = losses if reduction == "none" else losses.sum() / divisor
     upstream = draw.normal(*expected.shape)
-    (slope,) = torch.autograd.grad(expected, logits, upstream.double())
-    # A slope is rounded to the layer's dtype, as on its way into the backward of F.linear.
+    (grad_logits,) = torch.autograd.grad(expected, logits, upstream.double())
+    # This gradient is rounded to the layer's dtype, as on its way into the backward of F.linear.
     error = (
-        torch.finfo(dtype).eps * slope.abs()
+        torch.finfo(dtype).eps * grad_logits.abs()
         + 1e-5 * upstream.abs()[..., None] / divisor * (1 + losses.detach()[..., None])
         + (6e-8 if dtype is torch.float16 else 0)
     )
@@ -126,24 +133,24 @@ def check(draw, is_kl, batch=None, vocab=None):
     }
     part = my_rows if reduction == "none" else ...
     with vc.checked() if draw.random() < 0.2 else contextlib.nullcontext():
-        value = run(ours, theirs, selector[my_rows], **options)
+        value = run(ours, theirs, labels_or_mask[my_rows], **options)
     value.backward(upstream[part])
     assert value.dtype == torch.float32
     assert_value(value, expected[part], 1 if reduction == "none" else counts.sum().item() / divisor)
     assert all(x.grad is None for x in theirs)
     with torch.no_grad():
-        assert torch.equal(run(ours, theirs, selector[my_rows], **options), value)
+        assert torch.equal(run(ours, theirs, labels_or_mask[my_rows], **options), value)
 
-    def through_layer(slope, hidden, weight):
-        flat = slope[my_rows].reshape(-1, classes)
-        of_weight = flat.T @ hidden[my_rows].reshape(len(flat), weight.shape[1])
-        return slope[my_rows] @ weight, my_classes(of_weight, 0), my_classes(flat.sum(0), 0)
+    def through_layer(grad_logits, hidden, weight):
+        flat = grad_logits[my_rows].reshape(-1, classes)
+        grad_weight = flat.T @ hidden[my_rows].reshape(len(flat), weight.shape[1])
+        return grad_logits[my_rows] @ weight, my_classes(grad_weight, 0), my_classes(flat.sum(0), 0)
 
     factor = batch.size() if batch is not None and grad_sync == "mean" and reduction != "none" else 1
     wide = [x.double() for x in student[:2]]
     for x, gradient, bound in zip(
         ours,
-        through_layer(slope * factor, *wide),
+        through_layer(grad_logits * factor, *wide),
         through_layer(error * factor, *map(abs, wide)),
         strict=False,
     ):
@@ -170,12 +177,12 @@ def test_any_split_with_any_numbers_of_chunks(device):
 @on_ranks(4)
 def test_one_gather_for_each_chunk_and_one_sum_each_way(device):
     batch, vocab = meshes()[1]
-    student, teacher, selector = simple(device, True, rows=(10 if batch.rank() else 3,))
+    student, teacher, labels_or_mask = simple(device, True, rows=(10 if batch.rank() else 3,))
     options = {"chunk_size": 4, "sharding": vc.Sharding(vocab=vocab, batch=batch, grad_sync="sum")}
     found = []
     for reduce_hidden_grad in (True, False):
         with counting_collectives() as calls:
-            loss = run(student, teacher, selector, reduce_hidden_grad=reduce_hidden_grad, **options)
+            loss = run(student, teacher, labels_or_mask, reduce_hidden_grad=reduce_hidden_grad, **options)
             found.append(torch.autograd.grad(loss, student[0])[0])
         assert [name for name, _ in calls] == ["gather"] * (3 if batch.rank() else 1) + ["total"] * (
             1 + reduce_hidden_grad
@@ -201,7 +208,7 @@ class Work(TorchDispatchMode):
 @BOTH
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_no_product_is_computed_twice_or_for_nothing(device, native_only, is_kl, dtype):
-    student, teacher, selector = simple(device, is_kl, dtype)
+    student, teacher, labels_or_mask = simple(device, is_kl, dtype)
     for wanted, grad_mode, more in [
         ((True, True), True, 2),
         ((True, False), True, 1),
@@ -210,7 +217,7 @@ def test_no_product_is_computed_twice_or_for_nothing(device, native_only, is_kl,
     ]:
         leaves = [x.detach().requires_grad_(needed) for x, needed in zip(student, wanted, strict=False)]
         with Work() as work, torch.set_grad_enabled(grad_mode):
-            loss = run(leaves, teacher, selector, chunk_size=5)
+            loss = run(leaves, teacher, labels_or_mask, chunk_size=5)
             if grad_mode:
                 loss.backward()
         assert work.products == 2 * (1 + is_kl + more)
@@ -228,18 +235,18 @@ def test_weight_gradients_accumulate_in_fp32(device, native_only):
 @BOTH
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_autocast_and_gradscaler_work_as_with_the_plain_layer(device, backend, is_kl, dtype):
-    student, teacher, selector = simple(device, is_kl)
+    student, teacher, labels_or_mask = simple(device, is_kl)
     scaler, found = torch.amp.GradScaler(device, init_scale=2.0**30), []
     for fused in (True, False):
         leaves = [x.detach().requires_grad_() for x in student]
         with torch.autocast(device, dtype):
-            # Without the scale, every fp16 slope would underflow under this denominator.
+            # Without the scale, the fp16 gradient of every logit would underflow under this denominator.
             if fused:
-                loss = run(leaves, teacher, selector, denominator=2**30, chunk_size=4)
+                loss = run(leaves, teacher, labels_or_mask, denominator=2**30, chunk_size=4)
             elif is_kl:
                 loss = vc.kl_div_with_logits(F.linear(*leaves), F.linear(*teacher), denominator=2**30)
             else:
-                loss = vc.cross_entropy(F.linear(*leaves), selector, denominator=2**30)
+                loss = vc.cross_entropy(F.linear(*leaves), labels_or_mask, denominator=2**30)
             scaler.scale(loss).backward()
         found.append([loss * 2**30, *[x.grad for x in leaves]])
     assert all(x.dtype == torch.float32 and x.abs().max() > 0.1 for x in found[0])
@@ -249,10 +256,10 @@ def test_autocast_and_gradscaler_work_as_with_the_plain_layer(device, backend, i
 @BOTH
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_autograd_features(device, is_kl, reduction):
-    student, teacher, selector = simple(device, is_kl, torch.float64, rows=(3,))
+    student, teacher, labels_or_mask = simple(device, is_kl, torch.float64, rows=(3,))
 
     def loss(*student):
-        return run(student, teacher, selector, chunk_size=2, reduction=reduction)
+        return run(student, teacher, labels_or_mask, chunk_size=2, reduction=reduction)
 
     assert torch.autograd.gradcheck(loss, student, fast_mode=True)  # which also runs backward twice
     expected = torch.autograd.grad(loss(*student).sum(), student, create_graph=True)
@@ -278,12 +285,12 @@ def test_the_default_chunks_are_the_same_whatever_a_rank_holds_or_trains(device)
 
 
 def test_the_teacher_may_come_from_inference_mode(device):
-    student, teacher, selector = simple(device, True)
+    student, teacher, labels_or_mask = simple(device, True)
     with torch.inference_mode():
         inferred = [x.clone() for x in teacher]
     torch.testing.assert_close(
         *[
-            torch.autograd.grad(run(student, x, selector, reduction="none").sum(), student)
+            torch.autograd.grad(run(student, x, labels_or_mask, reduction="none").sum(), student)
             for x in (teacher, inferred)
         ]
     )
@@ -292,9 +299,9 @@ def test_the_teacher_may_come_from_inference_mode(device):
 @BOTH
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_it_runs_inside_a_compiled_function(is_kl, reduction):
-    student, teacher, selector = simple("cpu", is_kl)
+    student, teacher, labels_or_mask = simple("cpu", is_kl)
     losses = [
-        f(student, teacher, selector, chunk_size=4, reduction=reduction).sum()
+        f(student, teacher, labels_or_mask, chunk_size=4, reduction=reduction).sum()
         for f in (run, torch.compile(run, backend="aot_eager"))
     ]
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, student)) for loss in losses])
@@ -349,16 +356,16 @@ def test_only_one_chunk_of_logits_exists_and_nothing_waits(native_only, is_kl):
     student, teacher = (layer(draw, (8, 1025), 32000, 64, torch.bfloat16, bias=False) for _ in range(2))
     for tensors in (student, teacher):
         tensors[0] = tensors[0][:, :-1]
-    leaves, selector = (
+    leaves, labels_or_mask = (
         [x.requires_grad_() for x in student],
         torch.ones(8, 1024, dtype=torch.int64, device="cuda"),
     )
-    run(leaves, teacher * is_kl, selector, chunk_size=1024)  # cuBLAS takes its workspace
+    run(leaves, teacher * is_kl, labels_or_mask, chunk_size=1024)  # cuBLAS takes its workspace
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        torch.autograd.grad(run(leaves, teacher * is_kl, selector, chunk_size=1024), leaves)
+        torch.autograd.grad(run(leaves, teacher * is_kl, labels_or_mask, chunk_size=1024), leaves)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.max_memory_allocated() - before < (1.4 + is_kl) * 1024 * 32000 * 2

@@ -10,7 +10,7 @@ import torch
 from . import _faults, _torch_internals
 from ._agreement import Channel
 from ._collectives import Share
-from ._parcel import Parcel
+from ._in_flight import InFlightTensors
 from ._scheduler import Rank
 
 _serials = itertools.count()
@@ -38,13 +38,15 @@ class Call:
         self.sent = _NOTHING
         if not self.is_fake:
             with _torch_internals.Unobserved():
-                self.sent = Parcel([t.clone(memory_format=torch.contiguous_format) for t in share.inputs])
-        self._results: Parcel | None = None
+                self.sent = InFlightTensors(
+                    [t.clone(memory_format=torch.contiguous_format) for t in share.inputs]
+                )
+        self._results: InFlightTensors | None = None
 
     def __str__(self) -> str:
         return self.share.description.on(self.channel, self.site)
 
-    def complete(self, results: Parcel | None) -> None:
+    def complete(self, results: InFlightTensors | None) -> None:
         """Hand over the values of the outputs, if there are any, and wake the rank if it waits for them."""
         self._results, self.matched = results, True
         self.rank.wake(self)
@@ -69,4 +71,4 @@ class Call:
                 output.data.copy_(value if value.shape == output.shape else value.view(output.shape))
 
 
-_NOTHING = Parcel(())
+_NOTHING = InFlightTensors(())

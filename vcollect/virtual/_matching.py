@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from . import _faults, _hazards, _torch_internals
 from ._agreement import Channel, collective_mismatch, conflict, deadlock, never_waited
 from ._call import Call
+from ._in_flight import InFlightTensors
 from ._messages import Mailboxes, Route
-from ._parcel import Parcel
 from ._scheduler import Rank
 
 # Polls in a row, by all ranks together and with no new call between them, that count as waiting.
@@ -142,7 +142,7 @@ def _complete(calls: Sequence[Call]) -> None:
     with _torch_internals.Unobserved():
         results = calls[0].share.combine([call.sent.open() for call in calls])
     for call, values in zip(calls, results, strict=True):
-        call.complete(Parcel(values))
+        call.complete(InFlightTensors(values))
 
 
 def _describe(meeting: dict[int, Call]) -> dict[int, str]:

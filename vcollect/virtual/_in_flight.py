@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 
-class Parcel:
+class InFlightTensors:
     """Tensors of one device, with the CUDA stream that produces them. Nobody writes to them afterwards."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
