@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vcollect._catalog.logits import flat_log_probs
+from vcollect._catalog.operation import Function
 from vcollect._cli import bench
-from vcollect._cli.bench import work
 from vcollect._cli.bench.rows import Row
-from vcollect._cli.bench.work import Function, log_probs
 from vcollect._cli.errors import UsageError
 
 
@@ -29,19 +29,19 @@ def liger(row: Row) -> Function | None:
 
         return LigerKLDIVLoss(reduction="batchmean", **options)
 
-    match row.work:
-        case work.KL_OF_PROBS:
+    match row.operation.name:
+        case "kl_div" if row.operation.options == {"log_input": False}:
             of_logs = kl()
             return lambda p, q: of_logs(p.log(), q)
-        case work.KL_OF_LOG_PROBS:
+        case "kl_div":
             return kl()
-        case work.KL_OF_LOGITS | work.KL_OF_LOGITS_FORWARD:
+        case "kl_div_with_logits":
             return after_log_softmax(kl(log_target=True))
-        case work.JSD:
+        case "jsd_with_logits":
             from liger_kernel.transformers import LigerJSD
 
             return after_log_softmax(LigerJSD(beta=0.5))
-        case work.CROSS_ENTROPY:
+        case "cross_entropy":
             from liger_kernel.transformers import LigerCrossEntropyLoss
 
             loss = LigerCrossEntropyLoss()
@@ -50,7 +50,7 @@ def liger(row: Row) -> Function | None:
 
 
 def liger_sharded(row: Row) -> Function | None:
-    if row.work is not work.CROSS_ENTROPY:
+    if row.operation.name != "cross_entropy":
         return None
     from liger_kernel.transformers.vocab_parallel_cross_entropy import LigerVocabParallelCrossEntropy
 
@@ -58,11 +58,11 @@ def liger_sharded(row: Row) -> Function | None:
 
 
 def megatron(row: Row) -> Function | None:
-    return megatron_cross_entropy() if row.work is work.CROSS_ENTROPY else None
+    return megatron_cross_entropy() if row.operation.name == "cross_entropy" else None
 
 
 def megatron_fused(row: Row) -> Function | None:
-    if row.work is not work.CROSS_ENTROPY or row.dtype != torch.bfloat16:  # its gradient is always bf16
+    if row.operation.name != "cross_entropy" or row.dtype != torch.bfloat16:  # its gradient is always bf16
         return None
     group = megatron_group()
     loss = megatron_module("fused_cross_entropy", "fusions").fused_vocab_parallel_cross_entropy
@@ -117,7 +117,7 @@ def release_megatrons_groups() -> None:
 
 
 def after_log_softmax(loss: Function) -> Function:
-    return lambda student, teacher: loss(log_probs(student), log_probs(teacher))
+    return lambda student, teacher: loss(flat_log_probs(student), flat_log_probs(teacher))
 
 
 def mean_over_tokens(loss: Callable[[Tensor, Tensor], Tensor]) -> Function:

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE, PLUGIN = ROOT / "vcollect", ROOT / "pytest_vcollect"
 SHARED = {"_tracing", "_warnings"}
 MAY_IMPORT = {
+    "_catalog": {"everything"},  # `import vcollect`: it describes the public functions
     "_ops": {"_ranks", "_backend"},
     "_ranks": set(),
     "_backend": set(),

@@ -5,15 +5,15 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from cli_calls import assert_refused, vcollect
 
 import vcollect as vc
-from vcollect import _backend
+from vcollect import _backend, _catalog
 from vcollect._backend.build import BuildError
 from vcollect._cli import bench as command
 from vcollect._cli.bench import measure, report, sweep, timing
-from vcollect._cli.bench.rows import ROWS, Row
-from vcollect._cli.bench.work import Work
+from vcollect._cli.bench.rows import ROWS, USUAL_LOGITS, Mode, Row, usual_rows
 
 ALL_ROWS = dict(ROWS)
 
@@ -24,6 +24,7 @@ def small_sizes(monkeypatch):
     for device, rows in ALL_ROWS.items():
         small = [dataclasses.replace(row, shape=tuple(min(size, 65) for size in row.shape)) for row in rows]
         monkeypatch.setitem(ROWS, device, small)
+        monkeypatch.setitem(USUAL_LOGITS, device, ((65, 65), USUAL_LOGITS[device][1]))
         monkeypatch.setitem(timing.CEILING_BYTES, device, 2**20)
     monkeypatch.setattr(timing, "PINNED_BYTES", 2**20)
     monkeypatch.setattr(timing, "BATCH_SECONDS", 1e-4)
@@ -33,12 +34,25 @@ def bench(*argv, device="cpu"):
     return vcollect("bench", "--device", device, *argv)
 
 
+def in_two_forms(ours, eager):
+    """An operation of one tensor."""
+
+    class Operation(_catalog.LogSumExp):
+        def timed(self):
+            return ours
+
+        def eager(self):
+            return eager
+
+    return Operation()
+
+
 def test_every_row_is_timed_beside_eager_and_its_ceiling(device):
     finished = bench("--no-compile", "--json", device=device)
     report = finished.json()
     assert finished.code == 0, report
-    assert [row["name"] for row in report["rows"]] == [row.name for row in ROWS[device]]
-    for row, entry in zip(ROWS[device], report["rows"], strict=True):
+    assert [row["name"] for row in report["rows"]] == [row.name for row in usual_rows(device)]
+    for row, entry in zip(usual_rows(device), report["rows"], strict=True):
         ours, eager = entry["timings"]["vcollect"], entry["timings"]["eager"]
         assert row.name in finished.stderr
         assert (entry["status"], set(entry["timings"])) == ("ok", {"vcollect", "eager"})
@@ -47,15 +61,95 @@ def test_every_row_is_timed_beside_eager_and_its_ceiling(device):
         assert (ours["peak_extra_bytes"] is not None) == (device == "cuda")
         assert (entry["scratch_share_of_input"] is not None) == (device == "cuda")
         if row.ceiling:
-            moved = row.passes * math.prod(row.shape) * row.dtype.itemsize
-            limit_us = moved / report["ceilings"][row.ceiling]["bytes_per_second"] * 1e6
+            limit_us = row.bytes_moved / report["ceilings"][row.ceiling]["bytes_per_second"] * 1e6
             assert entry["share_of_limit"] == pytest.approx(limit_us / ours["time_us"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [
+        ("kl_div/probs", 2),
+        ("logsumexp/dim0", 9 / 8),
+        ("logsumexp/short-rows", 1),
+        ("logsumexp/width-8", 9 / 8),
+        ("cross_entropy/backward", 3),
+        ("cross_entropy/width-8", 5),
+        ("kl_div_with_logits/forward", 2),
+        ("kl_div_with_logits/backward", 5),
+        ("jsd_with_logits/backward", 7),
+        ("merge_states/forward", 9 / 8),
+    ],
+)
+def test_a_limit_counts_the_passes_over_the_input(name, passes):
+    (row,) = (row for row in (*ALL_ROWS["cuda"], *sweep.sweep_rows("cuda")) if row.name == name)
+    assert row.bytes_moved == passes * math.prod(row.shape) * row.dtype.itemsize
+
+
+@pytest.mark.parametrize("device_type", ROWS)
+def test_every_operation_of_one_device_has_a_row(device_type):
+    timed = {row.operation.name for row in usual_rows(device_type)}
+    left_out = {"all_logsumexp", "all_merge_states", *["kl_div_from_host"] * (device_type == "cpu")}
+    assert {operation.name for operation in _catalog.OPERATIONS} - timed == left_out
+
+
+@pytest.mark.parametrize(
+    ("name", "backward", "on_its_own_thread"),
+    [
+        ("small-forward", False, True),
+        ("small-backward", True, True),
+        ("small-calling-thread", True, False),
+        ("micro-batch", True, True),
+        ("backward", True, True),
+    ],
+)
+def test_how_a_row_runs_backward(monkeypatch, device, name, backward, on_its_own_thread):
+    forwards, backwards = set(), []
+
+    def watched(label, loss):
+        def call(logits, labels):
+            value = loss(logits, labels)
+            forwards.add((label, value.requires_grad, torch._C._is_multithreading_enabled()))
+            value.register_hook(lambda _: backwards.append(label))
+            return value
+
+        return call
+
+    monkeypatch.setitem(ROWS, device, ROWS["cuda"])
+    monkeypatch.setattr(vc, "cross_entropy", watched("vcollect", vc.cross_entropy))
+    monkeypatch.setattr(F, "cross_entropy", watched("eager", F.cross_entropy))
+    (row,) = bench(f"cross_entropy/{name}", "--no-compile", "--json", device=device).json()["rows"]
+    assert (row["status"], row["dtype"], row["speedup_over_eager"] > 0) == ("ok", "bfloat16", True)
+    assert forwards == {("vcollect", True, on_its_own_thread), ("eager", True, on_its_own_thread)}
+    assert set(backwards) == ({"vcollect", "eager"} if backward else set())
+    assert torch._C._is_multithreading_enabled()
+
+
+def test_the_contenders_of_a_small_row_take_turns(monkeypatch):
+    order = []
+
+    def batch_seconds(call, calls, device):
+        order.append(call)
+        return calls * call
+
+    monkeypatch.setattr(timing, "_batches_and_calls", lambda call, device: (2, 5))
+    monkeypatch.setattr(timing, "_batch_seconds", batch_seconds)
+    # Each contender is a number here: the seconds that it takes.
+    assert timing.wall_seconds_in_turns({"a": 1, "b": 2}, torch.device("cpu")) == {"a": 1, "b": 2}
+    assert order == [1, 2] * 2 * timing.TURNS_PER_BATCH
+
+
+def test_a_peer_that_fails_takes_no_turn(monkeypatch):
+    monkeypatch.setitem(ROWS, "cpu", ROWS["cuda"])
+    monkeypatch.setattr(measure, "_compile", lambda function: raiser(RuntimeError("no triton")))
+    (row,) = bench("logsumexp/small", "--json").json()["rows"]
+    timed = {name: entry["time_us"] is not None for name, entry in row["timings"].items()}
+    assert (row["status"], timed) == ("ok", {"vcollect": True, "eager": True, "compile": False})
 
 
 def test_the_table_has_a_full_line_per_row(device):
     finished = bench("--no-compile", device=device)
     lines = [line.split() for line in finished.stdout.splitlines() if "/" in line.partition(" ")[0]]
-    assert [line[0] for line in lines] == [row.name for row in ROWS[device]]
+    assert [line[0] for line in lines] == [row.name for row in usual_rows(device)]
     assert {len(line) for line in lines} == {12 if device == "cuda" else 9}
     assert "read ceiling" in finished.stdout
 
@@ -79,10 +173,10 @@ def test_a_wrong_result_posts_no_time(monkeypatch, spoil):
 @pytest.mark.parametrize(
     ("ours", "status"), [(lambda x: x.square().sum(), "ok"), (lambda x: (x * x.detach()).sum(), "wrong")]
 )
-def test_an_input_that_requires_a_gradient_brings_in_backward(monkeypatch, ours, status):
-    work = Work(lambda randn: (randn().requires_grad_(),), ours, lambda x: (x * x).sum())
-    monkeypatch.setitem(ROWS, "cpu", [Row("square", work, (8, 8), ceiling="copy")])
-    assert bench("--no-compile", "--json").json()["rows"][0]["status"] == status
+def test_a_row_with_backward_checks_the_gradient(monkeypatch, ours, status):
+    operation = in_two_forms(ours, lambda x: (x * x).sum())
+    monkeypatch.setitem(ROWS, "cpu", [Row("square", operation, (8, 8), mode=Mode.BACKWARD)])
+    assert bench("square", "--no-compile", "--json").json()["rows"][0]["status"] == status
 
 
 def test_every_result_of_an_operation_is_checked(monkeypatch):
@@ -106,9 +200,11 @@ def test_scratch_counts_a_copy_in_forward_but_not_the_gradient(monkeypatch, copi
         x.detach().repeat(copies, 1)
         return vc.logsumexp(x, (0, 1))
 
-    work = Work(lambda randn: (randn().requires_grad_(),), ours, lambda x: x.logsumexp((0, 1)))
-    monkeypatch.setitem(ROWS, "cuda", [Row("logsumexp", work, (1024, 4096), ceiling=None)])
-    (row,) = bench("--no-compile", "--json", device="cuda").json()["rows"]
+    operation = in_two_forms(ours, lambda x: x.logsumexp((0, 1)))
+    monkeypatch.setitem(
+        ROWS, "cuda", [Row("copies", operation, (1024, 4096), ceiling=None, mode=Mode.BACKWARD)]
+    )
+    (row,) = bench("copies", "--no-compile", "--json", device="cuda").json()["rows"]
     assert row["scratch_share_of_input"] == pytest.approx(copies, abs=0.1)
 
 
@@ -201,7 +297,7 @@ def test_cliffs_are_named(capsys):
 def test_another_library_is_timed_only_if_it_is_there_and_right(capsys):
     libraries = {
         "overwrites": lambda row: lambda x: x.exp_().sum(1).log(),
-        "right": lambda row: row.work.eager,
+        "right": lambda row: row.operation.eager(),
         "wrong": lambda row: lambda x: x.amax(1),
         "absent": raiser(ImportError("no such module")),
         "unrelated": lambda row: None,

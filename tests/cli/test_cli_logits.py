@@ -1,7 +1,6 @@
 """`vcollect verify` for the operations on logits and the attention merge."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from cli_calls import assert_refused, assert_verified, vcollect
 
 import vcollect as vc
-from vcollect._cli import verify
+from vcollect import _catalog
 
 STUDENT, TEACHER = 2 * torch.randn(2, 2, 3, 37, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([[0, 36, 5], [20, 5, 11]])
@@ -114,26 +113,28 @@ def steeper(y):
 
 @pytest.mark.parametrize("spoil", [lambda y: y + 1e-3 * y.detach(), steeper], ids=["value", "gradient"])
 @pytest.mark.parametrize(
-    ("module", "operation", "result"),
+    ("operation", "result"),
     [
-        (verify.log_softmax, "log_softmax", None),
-        (verify.divergences, "kl_div_with_logits", None),
-        (verify.divergences, "jsd_with_logits", None),
-        (verify.cross_entropy, "cross_entropy", None),
-        *((verify.cross_entropy, "token_stats", result) for result in range(3)),
-        *((verify.merge_states, "merge_states", result) for result in range(2)),
-        (verify.merge_states, "all_merge_states", 0),
+        ("log_softmax", None),
+        ("kl_div_with_logits", None),
+        ("jsd_with_logits", None),
+        ("cross_entropy", None),
+        *(("token_stats", result) for result in range(3)),
+        *(("merge_states", result) for result in range(2)),
+        ("all_merge_states", 0),
     ],
 )
-def test_a_small_fault_in_any_result_is_a_mismatch(monkeypatch, module, operation, result, spoil):
+def test_a_small_fault_in_any_result_is_a_mismatch(monkeypatch, operation, result, spoil):
     right = getattr(vc, operation)
 
     def wrong(*args, **kwargs):
         y = right(*args, **kwargs)
         return spoil(y) if result is None else [spoil(x) if i == result else x for i, x in enumerate(y)]
 
-    case = next(case for case in module.examples(2) if case.operation == operation and "+1000" in case.name)
-    monkeypatch.setattr(verify, "OPERATIONS", [SimpleNamespace(examples=lambda ranks: [case])])
+    (listed,) = (each for each in _catalog.OPERATIONS if each.name == operation)
+    case = next(case for case in listed.examples(2) if "+1000" in case.name)
+    monkeypatch.setattr(listed, "examples", lambda ranks: [case])
+    monkeypatch.setattr(_catalog, "OPERATIONS", [listed])
     monkeypatch.setattr(vc, operation, wrong)
     finished = vcollect("verify", "--ranks", 2, "--json")
     assert (finished.code, {check["ok"] for check in finished.json()["checks"]}) == (1, {False})

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from cli_calls import vcollect
 
 import vcollect as vc
-from vcollect._cli import verify
+from vcollect._catalog import LogSumExp
 
 TOO_MANY = 2**58  # more floats than any address space holds, so that no memory is touched
 
@@ -52,7 +52,7 @@ def test_on_loading(save):
 
 
 def test_in_the_reference(monkeypatch):
-    monkeypatch.setattr(verify.logsumexp, "reference", lambda *_: torch.empty(TOO_MANY))
+    monkeypatch.setattr(LogSumExp, "reference", lambda *_: torch.empty(TOO_MANY))
     assert "not enough host memory to compute the float64 reference" in failure_of("x.pt")
 
 

@@ -16,11 +16,12 @@ from vcollect._cli.errors import UsageError
 BAD_RUNS = """
 import contextlib, gc, io, json, os, sys, torch, vcollect as vc
 from strict_exit import gloo_threads_that_stay
-from vcollect._cli import main, verify
+from vcollect._catalog import LogSumExp
+from vcollect._cli import main
 
 gc.disable()
 rank, (file, *ports) = int(os.environ["RANK"]), sys.argv[1:]
-right, reference = vc.logsumexp, verify.logsumexp.reference
+right, reference = vc.logsumexp, LogSumExp.reference
 
 def run(name, file=file):
     os.environ["MASTER_PORT"] = ports.pop()
@@ -36,7 +37,7 @@ vc.logsumexp = lambda *args, **kwargs: right(*args, **kwargs) + rank
 run("mismatch")
 vc.logsumexp = greedy_on_rank_1(right)
 run("no memory for a check")
-verify.logsumexp.reference = greedy_on_rank_1(reference)
+LogSumExp.reference = greedy_on_rank_1(reference)
 run("no memory for the reference")
 """
 

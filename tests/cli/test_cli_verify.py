@@ -7,8 +7,7 @@ import torch.distributed as dist
 from cli_calls import assert_refused, vcollect
 
 import vcollect as vc
-from vcollect import _backend
-from vcollect._cli import verify
+from vcollect import _backend, _catalog
 from vcollect._cli.output import print_json
 from vcollect._cli.verify.checks import compare
 
@@ -16,6 +15,7 @@ INF, NAN = math.inf, math.nan
 OPERATIONS = {
     *("kl_div", "logsumexp", "all_logsumexp", "log_softmax", "merge_states", "all_merge_states"),
     *("kl_div_with_logits", "jsd_with_logits", "cross_entropy", "token_stats"),
+    *("linear_cross_entropy", "linear_kl_div"),
 }
 
 
@@ -25,7 +25,8 @@ def test_every_operation_matches_on_every_split(device):
     report = finished.json()
     assert [check for check in report["checks"] if not check["ok"]] == []
     assert (finished.code, report["ok"], report["ranks"], report["transport"]) == (0, True, ranks, "virtual")
-    assert {check["operation"] for check in report["checks"]} == OPERATIONS
+    on_a_gpu = {"kl_div_from_host"} if device == "cuda" else set()
+    assert {check["operation"] for check in report["checks"]} >= OPERATIONS | on_a_gpu
     for operation, shape in [("kl_div", [128, 4096]), ("logsumexp", [4, 10, 32])]:
         checks = [
             check for check in report["checks"] if (check["operation"], check["shape"]) == (operation, shape)
@@ -34,13 +35,22 @@ def test_every_operation_matches_on_every_split(device):
         assert {check["backend"] for check in checks} == {_backend.backend_name(torch.device(device))}
 
 
+@pytest.mark.parametrize(("error", "code"), [(0, 0), (1e-3, 1)])
+def test_an_operation_with_no_gradient_is_checked_by_its_value(monkeypatch, error, code):
+    monkeypatch.setattr(_catalog.KLDivFromHost, "from_host", False)
+    monkeypatch.setattr(_catalog, "OPERATIONS", [_catalog.KLDivFromHost])
+    monkeypatch.setattr(vc, "kl_div_from_host", lambda *args, **kwargs: vc.kl_div(*args, **kwargs) + error)
+    finished = vcollect("verify", "--ranks", 2, "--json")
+    assert (finished.code, {check["gradient_error"] for check in finished.json()["checks"]}) == (code, {0})
+
+
 def test_the_table_has_a_line_for_each_input(monkeypatch):
-    monkeypatch.setattr(verify, "OPERATIONS", [verify.logsumexp])
+    monkeypatch.setattr(_catalog, "OPERATIONS", [_catalog.LogSumExp])
     finished = vcollect("verify", "--ranks", 1)
     _setting, _, header, *lines, _, summary = finished.stdout.splitlines()
     assert finished.code == 0
     assert all(column in header for column in ["backend", "value error", "gradient error"])
-    assert [line.endswith(" ok") for line in lines] == [True for _ in verify.logsumexp.examples(1)]
+    assert [line.endswith(" ok") for line in lines] == [True for _ in _catalog.LogSumExp.examples(1)]
     checks = sum(finished.stdout.count(split) for split in (" rows,", "columns"))
     assert summary.startswith(f"{checks} of {checks} checks match")
 
@@ -57,7 +67,7 @@ def test_the_defaults_and_the_ranks_that_form_a_grid(tmp_path, options, ranks, h
 
 
 def test_the_built_in_inputs_hold_the_hard_cases():
-    inputs = [x for module in verify.OPERATIONS for case in module.examples(2) for x in case.inputs]
+    inputs = [x for each in _catalog.OPERATIONS for case in each.examples(2) for x in case.inputs]
     floats = [x for x in inputs if x.is_floating_point() and x.numel()]
     for holds in [
         lambda x: x.dtype == torch.bfloat16,
@@ -120,7 +130,7 @@ def test_a_fault_on_one_rank_gives_exit_1(monkeypatch, tmp_path, operation, faul
     ],
 )
 def test_the_built_in_inputs_catch_what_random_input_hides(monkeypatch, plausible, caught_by):
-    monkeypatch.setattr(verify, "OPERATIONS", [verify.logsumexp])
+    monkeypatch.setattr(_catalog, "OPERATIONS", [_catalog.LogSumExp])
     monkeypatch.setattr(vc, "logsumexp", lambda x, dim, **_: plausible(x, dim))
     checks = vcollect("verify", "--ranks", 1, "--json").json()["checks"]
     passed = {check["input"]: check["ok"] for check in checks if check["operation"] == "logsumexp"}

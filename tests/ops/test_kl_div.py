@@ -23,6 +23,7 @@ from harness import (
 )
 
 import vcollect as vc
+from vcollect._catalog import KLDiv
 
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
 FORMS = [{"log_input": a, "log_target": b} for a, b in itertools.product((False, True), repeat=2)]
@@ -32,10 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
 def reference(input, target, reduction, log_input, log_target):
     """Torch's value, except that a target of probability 0 contributes 0 with gradient 0."""
-    absent = target <= -1e4 if log_target else target == 0
-    input, target = torch.where(absent, 1, input), torch.where(absent, 0 if log_target else 1, target)
-    input = torch.where(absent, 0, input) if log_input else input.log()
-    return F.kl_div(input, target, reduction=reduction, log_target=log_target)
+    return KLDiv(reduction, log_input, log_target).reference({"input": input, "target": target})
 
 
 def distributions(draw, shape, log_input, log_target, dtypes):

@@ -3,7 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
-from every_operation import OPERATIONS, assert_close, for_every_operation, upstream_for, with_gradients
+from every_operation import (
+    OPERATIONS,
+    assert_close,
+    for_every_operation,
+    for_every_operation_on_two_ranks,
+    upstream_for,
+    with_gradients,
+)
 from harness import Draw, on_ranks
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils._pytree import tree_map_only
@@ -116,7 +123,7 @@ def test_the_values_count_and_not_the_memory(device, backend, operation, check):
 
 @pytest.mark.ranks(2)
 @EVERYWHERE
-@for_every_operation
+@for_every_operation_on_two_ranks
 def test_the_same_across_ranks(device, native_only, operation, check):
     check(operation, device, dist.group.WORLD)
 

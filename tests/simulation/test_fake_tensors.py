@@ -12,7 +12,7 @@ import rank_programs
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from every_operation import OPERATIONS, with_gradients
+from every_operation import for_every_operation_on_two_ranks, with_gradients
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.device_mesh import init_device_mesh
@@ -49,7 +49,7 @@ def test_a_program_makes_the_same_calls_and_has_the_same_peaks(program):
         assert (list(fake), fake.peak_memory) == (list(real), real.peak_memory)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+@for_every_operation_on_two_ranks
 def test_every_operation_runs_forward_and_backward(operation):
     def fn():
         inputs = operation.inputs()

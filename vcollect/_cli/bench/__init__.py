@@ -12,7 +12,7 @@ import torch
 import vcollect as vc
 from vcollect._cli.bench import report
 from vcollect._cli.bench.measure import Libraries, Rate, measure_ceiling, measure_row
-from vcollect._cli.bench.rows import ROWS, Row
+from vcollect._cli.bench.rows import Row, usual_rows
 from vcollect._cli.bench.sweep import sweep_rows
 from vcollect._cli.errors import UsageError
 from vcollect._cli.options import add_device, parse_device, use_device
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, libraries: Libraries | None = None) -> int:
     libraries = libraries or {}
     device = parse_device(args.device)
-    rows = _select(sweep_rows(device.type) if args.sweep else ROWS[device.type], args.rows)
+    rows = _select(sweep_rows(device.type) if args.sweep else usual_rows(device.type), args.rows)
     if args.list:
         report.print_rows(rows, as_json=args.json)
         return 0

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from vcollect import _backend
+from vcollect._catalog.operation import Function
 from vcollect._cli.bench import timing
-from vcollect._cli.bench.rows import Row
-from vcollect._cli.bench.work import Function
+from vcollect._cli.bench.rows import Mode, Row
 from vcollect._cli.output import dtype_text, error_text
 
 Libraries = Mapping[str, Callable[[Row], Function | None]]
@@ -65,40 +65,17 @@ def measure_row(
     """Time vcollect and its peers on the same inputs. A result that differs from eager's gets no time."""
     result = Result(row.name, row.shape, dtype_text(row.dtype), row.ceiling)
     try:
-        result.backend = _backend.backend_name(device, row.dtype)
-        inputs = row.inputs(device)
-        ours, eager = _bind(row.work.vcollect, inputs), _bind(row.work.eager, inputs)
-        if not all(_agrees(a, b, b.dtype) for a, b in zip(ours(), eager(), strict=True)):
-            result.status, result.error = "wrong", _DIFFERS
-            return result
-        result.timings["vcollect"] = _time(ours, row, device)
-        # Forward is also weighed alone: what it frees before backward would hide under the gradient's size.
-        forward = _bind(row.work.vcollect, inputs, with_backward=False)
-        scratch = [
-            size for call in (forward, ours) if (size := timing.scratch_bytes(call, device)) is not None
-        ]
-        if scratch:
-            result.scratch_bytes = max(scratch)
-            result.scratch_share_of_input = max(scratch) / inputs[0].nbytes
+        with torch.autograd.set_multithreading_enabled(row.mode is not Mode.BACKWARD_ON_CALLING_THREAD):
+            _time_all(result, row, device, with_compile, libraries)
     except Exception as error:
         result.status = "out_of_memory" if isinstance(error, torch.OutOfMemoryError) else "failed"
         result.error = error_text(error)
+    if result.status != "ok":
         return result
-
-    peers: dict[str, Callable[[], Timing | None]] = {"eager": lambda: _time(eager, row, device)}
-    if with_compile:
-        peers["compile"] = lambda: _time(_bind(_compile(row.work.eager), inputs), row, device)
-    peers |= {name: functools.partial(_time_library, find, row, device) for name, find in libraries.items()}
-    for name, time_peer in peers.items():
-        try:
-            if entry := time_peer():
-                result.timings[name] = entry
-        except Exception as error:
-            result.timings[name] = Timing(error=error_text(error))
 
     times = {name: entry.time_us for name, entry in result.timings.items() if entry.time_us is not None}
     ours_us = times.pop("vcollect")
-    if rate and rate.bytes_per_second:
+    if rate and rate.bytes_per_second and row.bytes_moved:
         result.limit_us = row.bytes_moved / rate.bytes_per_second * 1e6
         result.share_of_limit = result.limit_us / ours_us
     if "eager" in times:
@@ -108,19 +85,60 @@ def measure_row(
     return result
 
 
-def _time_library(find: Callable[[Row], Function | None], row: Row, device: torch.device) -> Timing | None:
-    try:
-        function = find(row)
-    except ImportError as error:
-        return Timing(error=error_text(error), missing=True)
-    if function is None:
-        return None
-    inputs = row.inputs(device)  # its own, since some libraries overwrite them
-    expected, call = _bind(row.work.eager, inputs)(), _bind(function, inputs)
-    if not all(_agrees(a, b, row.dtype) for a, b in zip(call(), expected, strict=True)):
-        return Timing(error=_DIFFERS)
-    del expected
-    return _time(call, row, device)
+def _time_all(
+    result: Result, row: Row, device: torch.device, with_compile: bool, libraries: Libraries
+) -> None:
+    """Fills in the timings. A peer's error is noted there, and one of vcollect's is raised."""
+    taking_turns: dict[str, timing.Call] = {}
+
+    def time(name: str, call: timing.Call) -> Timing:
+        if row.ceiling:
+            return _time(call, row, device)
+        call()  # the first call compiles, and shows whether this one works at all
+        taking_turns[name] = call
+        return Timing(peak_extra_bytes=timing.peak_extra_bytes(call, device))
+
+    def time_library(name: str) -> Timing | None:
+        try:
+            function = libraries[name](row)
+        except ImportError as error:
+            return Timing(error=error_text(error), missing=True)
+        if function is None:
+            return None
+        own = row.inputs(device)  # since some libraries overwrite their inputs
+        expected, call = _bind(row.operation.eager(), own, row.mode)(), _bind(function, own, row.mode)
+        if not all(_agrees(a, b, row.dtype) for a, b in zip(call(), expected, strict=True)):
+            return Timing(error=_DIFFERS)
+        del expected
+        return time(name, call)
+
+    result.backend = _backend.backend_name(device, row.dtype)
+    inputs = row.inputs(device)
+    ours, eager = (_bind(form(), inputs, row.mode) for form in (row.operation.timed, row.operation.eager))
+    if not all(_agrees(a, b, b.dtype) for a, b in zip(ours(), eager(), strict=True)):
+        result.status, result.error = "wrong", _DIFFERS
+        return
+    result.timings["vcollect"] = time("vcollect", ours)
+    # Forward is also weighed alone: what it frees before backward would hide under the gradient's size.
+    forward = _bind(row.operation.timed(), inputs, Mode.FORWARD)
+    scratch = [size for call in (forward, ours) if (size := timing.scratch_bytes(call, device)) is not None]
+    if scratch:
+        result.scratch_bytes = max(scratch)
+        result.scratch_share_of_input = max(scratch) / inputs[0].nbytes
+
+    peers: dict[str, Callable[[], Timing | None]] = {"eager": lambda: time("eager", eager)}
+    if with_compile:
+        peers["compile"] = lambda: time("compile", _bind(_compile(row.operation.eager()), inputs, row.mode))
+    peers |= {name: functools.partial(time_library, name) for name in libraries}
+    for name, time_peer in peers.items():
+        try:
+            if entry := time_peer():
+                result.timings[name] = entry
+        except Exception as error:
+            result.timings[name] = Timing(error=error_text(error))
+    if taking_turns:
+        for name, seconds in timing.wall_seconds_in_turns(taking_turns, device).items():
+            result.timings[name].time_us = seconds * 1e6
 
 
 def _compile(function: Function) -> Function:
@@ -128,18 +146,16 @@ def _compile(function: Function) -> Function:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _bind(
-    function: Function, inputs: tuple[Tensor, ...], *, with_backward: bool = True
-) -> Callable[[], tuple[Tensor, ...]]:
-    """A call that returns the function's values, then the gradient of each input that requires one."""
-    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+def _bind(function: Function, inputs: tuple[Tensor, ...], mode: Mode) -> Callable[[], tuple[Tensor, ...]]:
+    """A call that returns the function's values, then any gradient of the first input."""
+    detach, backward = inputs[0].requires_grad and mode is not Mode.RECORDED, mode.has_backward
 
     def call() -> tuple[Tensor, ...]:
         value = function(*inputs)
         values = value if isinstance(value, tuple) else (value,)
-        if not leaves:
+        if not detach:
             return values
-        gradients = torch.autograd.grad(values, leaves) if with_backward else ()
+        gradients = torch.autograd.grad(values, inputs[:1]) if backward else ()
         return values[0].detach(), *gradients
 
     return call
@@ -155,6 +171,6 @@ def _agrees(ours: Tensor, eager: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _time(call: timing.Call, row: Row, device: torch.device) -> Timing:
-    # Events on the current stream would miss the host's share of a small call, and copies on other streams.
+    # Events on the current stream would miss copies on other streams.
     clock = timing.device_seconds if row.ceiling in ("read", "copy") else timing.wall_seconds
     return Timing(clock(call, device) * 1e6, timing.peak_extra_bytes(call, device))

@@ -1,84 +1,139 @@
-"""The sizes at which `vcollect bench` times each computation. A new operation adds entries to `ROWS`."""
+"""The sizes at which `vcollect bench` times the operations."""
 
-import math
-from dataclasses import dataclass
+import enum
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
-from vcollect._cli.bench import work
-from vcollect._cli.bench.timing import Ceiling
-from vcollect._cli.bench.work import Work, logsumexp
+from vcollect import _catalog
+from vcollect._catalog import (
+    CrossEntropy,
+    JSDWithLogits,
+    KLDiv,
+    KLDivFromHost,
+    KLDivWithLogits,
+    LogSumExp,
+    MergeStates,
+    TokenStats,
+)
+from vcollect._catalog.operation import Operation, Shape
+from vcollect._cli.bench.timing import Ceiling, pinned
 
 BF16 = torch.bfloat16
 GPU_LOGITS = (4096, 128256)
 CPU_LOGITS = (256, 32000)
+SMALL_LOGITS = (128, 32000)
+USUAL_LOGITS = {"cuda": (GPU_LOGITS, BF16), "cpu": (CPU_LOGITS, torch.float32)}
+
+
+class Mode(enum.Enum):
+    """How much of a training step is timed. In all but `FORWARD`, the first input requires a gradient."""
+
+    FORWARD = enum.auto()
+    RECORDED = enum.auto()
+    """Forward alone, recorded for autograd."""
+    BACKWARD = enum.auto()
+    """Forward and backward, as users run them. On a GPU, autograd hands backward to a thread of its own."""
+    BACKWARD_ON_CALLING_THREAD = enum.auto()
+
+    @property
+    def has_backward(self) -> bool:
+        return self in (Mode.BACKWARD, Mode.BACKWARD_ON_CALLING_THREAD)
 
 
 @dataclass(frozen=True)
 class Row:
-    """Work at one size. Its limit is the time of `passes` over one input at the rate of `ceiling`.
+    """An operation at one size. Its limit is the time that its bytes take at the rate of `ceiling`.
 
-    A row with no ceiling is too small for memory to matter: it measures the cost of a call.
+    A row has no ceiling if something other than memory sets its time, such as the cost of a call.
     """
 
     name: str
-    work: Work
-    shape: tuple[int, ...]
+    operation: Operation
+    shape: Shape
     dtype: torch.dtype = torch.float32
-    passes: float = 1
     ceiling: Ceiling | None = "read"
+    mode: Mode = Mode.FORWARD
     is_view: bool = False
     """Whether each input is `x[:, :-1]` of a larger tensor."""
+    is_narrow: bool = False
+    """Whether the limit also counts the bytes that move once for each row of the input."""
 
-    def inputs(self, device: torch.device) -> tuple[torch.Tensor, ...]:
-        """New random arguments for the work."""
+    def inputs(self, device: torch.device) -> tuple[Tensor, ...]:
+        """New random arguments for the operation."""
 
-        def randn() -> torch.Tensor:
-            shape = [size + (self.is_view and dim == 1) for dim, size in enumerate(self.shape)]
-            x = torch.randn(shape, dtype=self.dtype, device=device)
+        def randn(shape: Shape) -> Tensor:
+            larger = [size + (self.is_view and dim == 1) for dim, size in enumerate(shape)]
+            x = torch.randn(larger, dtype=self.dtype, device=device)
             return x[:, :-1] if self.is_view else x
 
-        return self.work.inputs(randn)
+        inputs = self.operation.random_inputs(randn, self.shape)
+        inputs[0].requires_grad_(self.mode is not Mode.FORWARD)
+        return tuple(map(pinned, inputs)) if self.operation.from_host else inputs
 
     @property
-    def bytes_moved(self) -> int:
-        return round(self.passes * math.prod(self.shape) * self.dtype.itemsize)
+    def bytes_moved(self) -> int | None:
+        traffic = self.operation.traffic(self.shape, self.dtype.itemsize, self.mode.has_backward)
+        return None if traffic is None else traffic.bulk + self.is_narrow * traffic.per_row
 
 
-def _losses_from_logits(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Row, ...]:
-    """Forward reads each input once, or for JSD twice. Backward reads it again and writes one gradient."""
-    return (
-        Row("cross_entropy/backward", work.CROSS_ENTROPY, shape, dtype, passes=3, ceiling="copy"),
-        Row("token_stats/backward", work.TOKEN_STATS, shape, dtype, passes=3, ceiling="copy"),
-        Row("jsd_with_logits/backward", work.JSD, shape, dtype, passes=7, ceiling="copy"),
-        Row("kl_div_with_logits/forward", work.KL_OF_LOGITS_FORWARD, shape, dtype, passes=2),
-        Row("kl_div_with_logits/backward", work.KL_OF_LOGITS, shape, dtype, passes=5, ceiling="copy"),
-    )
+def usual_rows(device_type: str) -> list[Row]:
+    """The rows of `ROWS`, then a default row for each other operation that runs on one such device."""
+    rows = list(ROWS[device_type])
+    covered = {row.operation.name for row in rows}
+    for operation in _catalog.OPERATIONS:
+        can_run = not operation.across_ranks and (device_type == "cuda" or not operation.from_host)
+        if can_run and operation.name not in covered:
+            rows.append(_default_row(operation(), device_type))
+    return rows
+
+
+def _default_row(operation: Operation, device_type: str) -> Row:
+    mode = Mode.BACKWARD if operation.is_loss else Mode.FORWARD
+    row = Row(f"{operation.name}/{mode.name.lower()}", operation, *USUAL_LOGITS[device_type], "copy", mode)
+    return row if row.bytes_moved else replace(row, ceiling=None)
+
+
+def _losses_from_logits(device_type: str) -> list[Row]:
+    return [
+        *(_default_row(loss, device_type) for loss in (CrossEntropy(), TokenStats(), JSDWithLogits())),
+        Row("kl_div_with_logits/forward", KLDivWithLogits(), *USUAL_LOGITS[device_type]),
+        _default_row(KLDivWithLogits(), device_type),
+    ]
+
+
+def _cost_of_a_call(name: str, shape: Shape, mode: Mode) -> Row:
+    return Row(f"cross_entropy/{name}", CrossEntropy(), shape, BF16, None, mode)
 
 
 ROWS: dict[str, tuple[Row, ...]] = {
     "cuda": (
-        Row("kl_div/probs", work.KL_OF_PROBS, (8192, 32768), passes=2),
-        Row("kl_div/log-probs", work.KL_OF_LOG_PROBS, (8192, 32768), passes=2),
-        Row("kl_div/small", work.KL_OF_PROBS, (128, 4096), ceiling=None),
-        Row("kl_div/from-host", work.KL_FROM_HOST, (4096, 32768), passes=2, ceiling="host_to_device"),
-        Row("logsumexp/dim0", logsumexp(0), (8, 4096, 8192), passes=9 / 8, ceiling="copy"),
-        Row("logsumexp/dim0-bf16", logsumexp(0), (8, 4096, 8192), BF16, passes=9 / 8, ceiling="copy"),
-        Row("logsumexp/rows-bf16", logsumexp(1), GPU_LOGITS, BF16),
-        Row("logsumexp/odd-rows-bf16", logsumexp(1), (8192, 50257), BF16),
-        Row("logsumexp/long-rows", logsumexp(1), (4, 2**26)),
-        Row("logsumexp/short-rows", logsumexp(1), (2**22, 64)),
-        Row("logsumexp/small", logsumexp(0), (4, 10, 32), ceiling=None),
-        *_losses_from_logits(GPU_LOGITS, BF16),
-        Row("kl_div_with_logits/shard", work.KL_OF_LOGITS, (16384, 16032), BF16, passes=5, ceiling="copy"),
-        Row("merge_states/forward", work.MERGE_STATES, (8, 8192, 32, 128), BF16, 9 / 8, ceiling="copy"),
+        Row("kl_div/probs", KLDiv(log_input=False), (8192, 32768)),
+        Row("kl_div/log-probs", KLDiv(), (8192, 32768)),
+        Row("kl_div/small", KLDiv(log_input=False), (128, 4096), ceiling=None),
+        Row("kl_div/from-host", KLDivFromHost(log_input=False), (4096, 32768), ceiling="host_to_device"),
+        Row("logsumexp/dim0", LogSumExp(0), (8, 4096, 8192), ceiling="copy", is_narrow=True),
+        Row("logsumexp/dim0-bf16", LogSumExp(0), (8, 4096, 8192), BF16, "copy", is_narrow=True),
+        Row("logsumexp/rows-bf16", LogSumExp(1), GPU_LOGITS, BF16),
+        Row("logsumexp/odd-rows-bf16", LogSumExp(1), (8192, 50257), BF16),
+        Row("logsumexp/long-rows", LogSumExp(1), (4, 2**26)),
+        Row("logsumexp/short-rows", LogSumExp(1), (2**22, 64)),
+        Row("logsumexp/small", LogSumExp(0), (4, 10, 32), ceiling=None),
+        *_losses_from_logits("cuda"),
+        Row("kl_div_with_logits/shard", KLDivWithLogits(), (16384, 16032), BF16, "copy", Mode.BACKWARD),
+        Row("merge_states/forward", MergeStates(), (8, 8192, 32, 128), BF16, "copy"),
+        _cost_of_a_call("small-forward", SMALL_LOGITS, Mode.RECORDED),
+        _cost_of_a_call("small-backward", SMALL_LOGITS, Mode.BACKWARD),
+        _cost_of_a_call("small-calling-thread", SMALL_LOGITS, Mode.BACKWARD_ON_CALLING_THREAD),
+        _cost_of_a_call("micro-batch", (1024, 16032), Mode.BACKWARD),
     ),
     "cpu": (
-        Row("kl_div/probs", work.KL_OF_PROBS, CPU_LOGITS, passes=2),
-        Row("kl_div/log-probs", work.KL_OF_LOG_PROBS, CPU_LOGITS, passes=2),
-        Row("logsumexp/dim0", logsumexp(0), CPU_LOGITS),
-        Row("logsumexp/rows", logsumexp(1), CPU_LOGITS),
-        *_losses_from_logits(CPU_LOGITS, torch.float32),
-        Row("merge_states/forward", work.MERGE_STATES, (8, 250, 32, 128), passes=9 / 8, ceiling="copy"),
+        Row("kl_div/probs", KLDiv(log_input=False), CPU_LOGITS),
+        Row("kl_div/log-probs", KLDiv(), CPU_LOGITS),
+        Row("logsumexp/dim0", LogSumExp(0), CPU_LOGITS),
+        Row("logsumexp/rows", LogSumExp(1), CPU_LOGITS),
+        *_losses_from_logits("cpu"),
+        Row("merge_states/forward", MergeStates(), (8, 250, 32, 128), ceiling="copy"),
     ),
 }

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from vcollect._cli.bench import work
-from vcollect._cli.bench.rows import Row
+from vcollect._catalog import CrossEntropy, KLDivWithLogits, LogSumExp
+from vcollect._cli.bench.rows import Mode, Row
 
 LOWEST_SHARE = 0.75
 """A row under this share of its limit is reported as a cliff."""
@@ -18,9 +18,6 @@ LEADING_SIZES = (2, 3, 8, 33, 128, 512)
 VOCABULARIES = (32000, 50257)
 SEQUENCES = 4
 
-BYTES_BESIDE_A_ROW = 2 * (8 + 8)
-"""The least that a cross-entropy moves in its two passes beside the logits: a label, a maximum and a sum."""
-
 
 def sweep_rows(device_type: str) -> tuple[Row, ...]:
     size, dtype = INPUTS[device_type]
@@ -31,26 +28,32 @@ def sweep_rows(device_type: str) -> tuple[Row, ...]:
 def _widths(elements: int, dtype: torch.dtype) -> Iterator[Row]:
     shapes = {width: (elements // width, width) for width in WIDTHS}
     for width, shape in shapes.items():
-        yield Row(f"logsumexp/width-{width}", work.logsumexp(1), shape, dtype, passes=1 + 1 / width)
+        yield Row(f"logsumexp/width-{width}", LogSumExp(1), shape, dtype, is_narrow=True)
     for width, shape in shapes.items():
-        passes = 3 + BYTES_BESIDE_A_ROW / (width * dtype.itemsize)
-        yield Row(f"cross_entropy/width-{width}", work.CROSS_ENTROPY, shape, dtype, passes, "copy")
+        yield Row(
+            f"cross_entropy/width-{width}",
+            CrossEntropy(),
+            shape,
+            dtype,
+            "copy",
+            Mode.BACKWARD,
+            is_narrow=True,
+        )
 
 
 def _leading_sizes(elements: int, dtype: torch.dtype) -> Iterator[Row]:
     for size in LEADING_SIZES:
         even = elements // size // 64 * 64
         for name, columns in ((f"{size}", even), (f"{size}-odd", even + 1)):
-            shape, passes = (size, columns), 1 + 1 / size
-            yield Row(f"logsumexp/leading-{name}", work.logsumexp(0), shape, dtype, passes, "copy")
+            yield Row(
+                f"logsumexp/leading-{name}", LogSumExp(0), (size, columns), dtype, "copy", is_narrow=True
+            )
 
 
 def _views(elements: int, dtype: torch.dtype) -> Iterator[Row]:
     """`logits[:, :-1]` of [sequences, tokens, classes], as in next-token prediction."""
     for classes in VOCABULARIES:
         shape = (SEQUENCES, elements // SEQUENCES // classes, classes)
-        yield Row(f"logsumexp/view-{classes}", work.logsumexp(2), shape, dtype, is_view=True)
-        yield Row(f"cross_entropy/view-{classes}", work.CROSS_ENTROPY, shape, dtype, 3, "copy", is_view=True)
-        yield Row(
-            f"kl_div_with_logits/view-{classes}", work.KL_OF_LOGITS, shape, dtype, 5, "copy", is_view=True
-        )
+        yield Row(f"logsumexp/view-{classes}", LogSumExp(2), shape, dtype, is_view=True)
+        for loss in (CrossEntropy(), KLDivWithLogits()):
+            yield Row(f"{loss.name}/view-{classes}", loss, shape, dtype, "copy", Mode.BACKWARD, is_view=True)

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import torch
@@ -15,6 +15,7 @@ Ceiling = Literal["read", "copy", "host_to_device"]
 
 MOST_BATCHES, FEWEST_BATCHES = 9, 3
 BATCH_SECONDS = 0.02
+TURNS_PER_BATCH = 3  # calls that take turns are the noisy ones, so they get this many times the batches
 # About the size of the rows' inputs, so that caches help a ceiling as much as they help a row.
 CEILING_BYTES = {"cuda": 2**31, "cpu": 2**26}
 PINNED_BYTES = 2**29
@@ -24,6 +25,16 @@ def wall_seconds(call: Call, device: torch.device) -> float:
     """The median time of a whole call by the host's clock: Python, the launch and the device's work."""
     batches, calls = _batches_and_calls(call, device)
     return statistics.median(_batch_seconds(call, calls, device) for _ in range(batches)) / calls
+
+
+def wall_seconds_in_turns(contenders: Mapping[str, Call], device: torch.device) -> dict[str, float]:
+    """`wall_seconds` of each call. They take turns, so that a slow spell of the host hits them all alike."""
+    plans = {name: _batches_and_calls(call, device) for name, call in contenders.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(TURNS_PER_BATCH * min(batches for batches, _ in plans.values())):
+        for name, (_, calls) in plans.items():
+            seconds[name].append(_batch_seconds(contenders[name], calls, device) / calls)
+    return {name: statistics.median(each) for name, each in seconds.items()}
 
 
 def device_seconds(call: Call, device: torch.device) -> float:

@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 
 import vcollect as vc
+from vcollect import _catalog
+from vcollect._catalog.operation import Case
 from vcollect._cli.errors import Failure, UsageError, needing_memory, report
 from vcollect._cli.options import add_device, parse_device, positive_int, require_device
 from vcollect._cli.output import print_json, print_table, shape_text
 from vcollect._cli.ranks import launched_world_size, real_ranks
-from vcollect._cli.verify import cross_entropy, divergences, kl_div, log_softmax, logsumexp, merge_states
+from vcollect._cli.verify import own_tensors
 from vcollect._cli.verify.checks import (
-    Case,
     Outcome,
     Reference,
     applies,
@@ -26,10 +27,6 @@ from vcollect._cli.verify.checks import (
     make_splits,
 )
 
-# Each has `add_parsers(subparsers)`. Those parsers set `from_files`, which makes a case of the arguments.
-WITH_FILES = (kl_div, logsumexp, log_softmax, divergences, cross_entropy)
-# Each has `examples(ranks)`.
-OPERATIONS = (*WITH_FILES, merge_states)
 DEFAULT_RANKS = 4
 
 
@@ -48,8 +45,7 @@ def add_parser(subparsers: Any) -> None:
     operations = parser.add_subparsers(
         title="your own tensors (default: built-in inputs for every operation)", metavar="[OPERATION]"
     )
-    for operation in WITH_FILES:
-        operation.add_parsers(operations)
+    own_tensors.add_parsers(operations)
     for operation_parser in operations.choices.values():
         _add_options(operation_parser)
 
@@ -80,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_virtual(args: argparse.Namespace, device: torch.device, ranks: int) -> int:
-    work = _prepare(args, ranks)
+    work = _prepare(args, device, ranks)
     outcomes = vc.virtual.run(lambda: _check_all(work, device), ranks)[0]
     _print(outcomes, ranks, "virtual", device, as_json=args.json)
     return _exit_code(outcomes)
@@ -95,7 +91,7 @@ def _run_real(args: argparse.Namespace, device: torch.device, ranks: int) -> int
             raise UsageError(
                 f"--device is {args.device}, but under torchrun each rank picks its GPU: use cuda"
             )
-        work = _prepare(args, ranks)
+        work = _prepare(args, device, ranks)
     except (UsageError, Failure) as caught:
         error, code = str(caught), 2 if isinstance(caught, UsageError) else 1
     # A file may be missing on one node only, and the ranks that have it must not wait for the others.
@@ -110,19 +106,20 @@ def _run_real(args: argparse.Namespace, device: torch.device, ranks: int) -> int
     return _exit_code(outcomes)
 
 
-def _prepare(args: argparse.Namespace, ranks: int) -> list[tuple[Case, Reference]]:
+def _prepare(args: argparse.Namespace, device: torch.device, ranks: int) -> list[tuple[Case, Reference]]:
     with needing_memory("compute the float64 reference"):
         if args.from_files:
             cases = [args.from_files(args)]
         else:
-            cases = [case for operation in OPERATIONS for case in operation.examples(ranks)]
+            usable = [each for each in _catalog.OPERATIONS if device.type == "cuda" or not each.from_host]
+            cases = [case for operation in usable for case in operation.examples(ranks)]
         return [(case, compute_reference(case)) for case in cases]
 
 
 def _check_all(work: Iterable[tuple[Case, Reference]], device: torch.device) -> list[Outcome]:
     splits, outcomes = make_splits(), []
     for case, reference in work:
-        with needing_memory(f"check {case.operation} ({case.name}) on rank {dist.get_rank()}"):
+        with needing_memory(f"check {case.operation.name} ({case.name}) on rank {dist.get_rank()}"):
             outcomes += [check(case, reference, split, device) for split in splits if applies(split, case)]
     return outcomes
 

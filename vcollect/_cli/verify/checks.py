@@ -1,7 +1,6 @@
 """Run a case on this rank's shards, and compare every rank with float64 on the whole tensors."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,20 +10,9 @@ from torch import Tensor
 
 import vcollect as vc
 from vcollect import _backend
+from vcollect._catalog.operation import ATOL, RTOL, UNDERFLOW, Case, Dims, as_tuple
 from vcollect._cli.errors import UsageError
 from vcollect._cli.output import dtype_text
-
-RTOL = 1e-5
-ATOL = 3e-6  # for one row
-UNDERFLOW = 1e-36  # near the smallest normal fp32, where a kernel's exp may give 0
-MASKED = -1e4  # a logit or log-probability at or below this stands for a probability of 0
-
-
-class Dims(NamedTuple):
-    """The dimensions of a tensor that are split with the rows and with the columns, where it has them."""
-
-    rows: int | None = None
-    columns: int | None = None
 
 
 class Split(NamedTuple):
@@ -34,10 +22,13 @@ class Split(NamedTuple):
     rows: dist.ProcessGroup | None = None
     columns: dist.ProcessGroup | None = None
 
-    @property
-    def sharding(self) -> vc.Sharding:
+    def sharding(self, case: Case) -> vc.Sharding:
+        inputs = zip(case.inputs, case.operation.input_dims.values(), strict=True)
         return vc.Sharding(
-            vocab=self.columns, batch=self.rows, grad_sync=None if self.rows is None else "sum"
+            vocab=self.columns,
+            batch=self.rows,
+            vocab_size=next((x.shape[dims.columns] for x, dims in inputs if dims.columns is not None), None),
+            grad_sync=None if self.rows is None else "sum",
         )
 
     def take(self, whole: Tensor, dims: Dims) -> Tensor:
@@ -47,27 +38,6 @@ class Split(NamedTuple):
                 start, stop = vc.shard_range(whole.shape[dim], group)
                 whole = whole.narrow(dim, start, stop - start)
         return whole
-
-
-@dataclass(frozen=True)
-class Case:
-    """Whole CPU inputs, and one function of them in two forms. Each floating-point input gets a gradient.
-
-    A value may be off by `atol + rtol * |value|`, and a gradient by `eps * |gradient| + RTOL * size`, with
-    the eps of its dtype. The size is the gradient's own unless that is a difference of larger terms: then
-    `gradient_sizes` gives it, from the float64 inputs, the float64 gradients and the upstream gradient.
-    """
-
-    operation: str
-    name: str
-    inputs: tuple[Tensor, ...]
-    dims: tuple[Dims, ...]
-    result_dims: Dims
-    sharded: Callable[..., Tensor]  # (split, *shards)
-    reference: Callable[..., Tensor]  # (*inputs in float64)
-    atol: float = ATOL
-    gradient_sizes: Callable[[Sequence[Tensor], Sequence[Tensor], Tensor], Sequence[Tensor]] | None = None
-    rtol: float | Tensor = RTOL
 
 
 @dataclass(frozen=True)
@@ -96,9 +66,9 @@ class Expected(NamedTuple):
 
 
 class Reference(NamedTuple):
-    upstream: Tensor
-    value: Expected
-    gradients: list[Expected]
+    upstream: tuple[Tensor, ...]
+    results: list[Expected]
+    gradients: dict[str, Expected]
 
 
 def make_splits() -> list[Split]:
@@ -116,64 +86,74 @@ def make_splits() -> list[Split]:
 
 
 def applies(split: Split, case: Case) -> bool:
-    dims = case.dims[0]
-    return (split.rows is None or dims.rows is not None) and (
-        split.columns is None or dims.columns is not None
-    )
+    all_dims = list(case.operation.input_dims.values())
+    has_rows = all_dims[0].rows is not None and all_dims[0].rows < case.inputs[0].ndim
+    has_columns = any(dims.columns is not None for dims in all_dims)
+    return (split.rows is None or has_rows) and (split.columns is None or has_columns)
 
 
 def compute_reference(case: Case) -> Reference:
-    """The value and the gradients in float64, under a random upstream gradient that every rank shares."""
-    inputs = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in case.inputs]
-    value = case.reference(*inputs)
-    upstream = torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) + 0.5
-    upstream = upstream.to(case.inputs[0].dtype).double()  # a 16-bit result must receive it unchanged
-    gradients = torch.autograd.grad(value, [x for x in inputs if x.requires_grad], upstream)
-    value, inputs = value.detach(), [x.detach() for x in inputs]
+    """The results and the gradients in float64, under a random upstream gradient that every rank shares."""
+    operation, generator = case.operation, torch.Generator().manual_seed(0)
+    exact = operation.exact(case.inputs, lambda result: torch.rand(result.shape, generator=generator) + 0.5)
     # Infinities and NaNs would agree, whatever had been computed.
-    if not value.isfinite().any() and not any(g.nan_to_num(0, 0, 0).any() for g in gradients):
+    if not any(result.isfinite().any() for result in exact.results) and not any(
+        gradient.nan_to_num(0, 0, 0).any() for gradient in exact.gradients.values()
+    ):
         raise UsageError(
-            f"{case.name}: nothing to compare, since {case.operation} has no finite value there, and no "
+            f"{case.name}: nothing to compare, since {operation.name} has no finite value there, and no "
             "gradient but 0, infinity or NaN"
         )
-    sizes = case.gradient_sizes(inputs, gradients, upstream) if case.gradient_sizes else map(abs, gradients)
-    formats = [torch.finfo(x.dtype) for x in case.inputs if x.is_floating_point()]
-    expected = [
-        Expected(gradient, form.eps * gradient.abs() + RTOL * size + max(UNDERFLOW, form.tiny * form.eps))
-        for gradient, size, form in zip(gradients, sizes, formats, strict=True)
+    inputs, atol = operation.named(case.inputs), ATOL * operation.rows_summed(exact.inputs)
+    results = [
+        Expected(result, atol + max(RTOL, torch.finfo(dtype).eps) * result.abs())
+        for result, dtype in zip(exact.results, operation.result_dtypes(inputs), strict=True)
     ]
-    return Reference(upstream, Expected(value, case.atol + case.rtol * value.abs()), expected)
+    sizes, gradients = operation.gradient_sizes(exact), {}
+    for name, gradient in exact.gradients.items():
+        form, size = torch.finfo(inputs[name].dtype), sizes.get(name, gradient.abs())
+        underflow = max(UNDERFLOW, form.tiny * form.eps)
+        gradients[name] = Expected(gradient, form.eps * gradient.abs() + RTOL * size + underflow)
+    return Reference(exact.upstream, results, gradients)
 
 
 def check(case: Case, reference: Reference, split: Split, device: torch.device) -> Outcome:
     """Run forward and backward on this rank. Every rank must call this, and gets the same verdict."""
-    shards = [
-        split.take(x, dims).to(device, copy=True) for x, dims in zip(case.inputs, case.dims, strict=True)
-    ]
-    leaves = [shard.requires_grad_() for shard in shards if shard.is_floating_point()]
-    leaf_dims = [dims for shard, dims in zip(shards, case.dims, strict=True) if shard.requires_grad]
-    value = case.sharded(split, *shards)
-    gradients = torch.autograd.grad(value, leaves, split.take(reference.upstream, case.result_dims).to(value))
+    operation = case.operation
+    input_dims, result_dims = operation.input_dims, operation.result_dims
+    shards = {
+        name: split.take(x, input_dims[name]).to("cpu" if operation.from_host else device, copy=True)
+        for name, x in operation.named(case.inputs).items()
+    }
+    leaves = [shards[name].requires_grad_() for name in reference.gradients]
+    results = as_tuple(operation.bind(split.sharding(case))(*shards.values()))
+    upstream = [split.take(x, result_dims).to(y) for x, y in zip(reference.upstream, results, strict=True)]
+    gradients = torch.autograd.grad(results, leaves, upstream) if leaves else ()
 
     def errors(actual: Tensor, expected: Expected, dims: Dims) -> Tensor:
         return compare(actual, split.take(expected.values, dims), split.take(expected.tolerance, dims))
 
-    of_value = errors(value, reference.value, case.result_dims)
-    of_gradients = torch.stack(list(map(errors, gradients, reference.gradients, leaf_dims))).amax(0)
-    value_errors, value_shares, gradient_errors, gradient_shares = gather(
-        torch.cat([of_value, of_gradients]), device
-    ).T
+    of_results = [errors(x, y, result_dims) for x, y in zip(results, reference.results, strict=True)]
+    of_gradients = [torch.zeros(2, dtype=torch.float64)]
+    for (name, expected), gradient in zip(reference.gradients.items(), gradients, strict=True):
+        if split.rows is not None and input_dims[name].rows is None:
+            # A parameter's gradient covers only this rank's rows, until the caller sums it.
+            gradient = gather(gradient.contiguous(), device, split.rows).double().sum(0)
+        of_gradients.append(errors(gradient, expected, input_dims[name]))
+    worst = torch.cat([torch.stack(of_results).amax(0), torch.stack(of_gradients).amax(0)])
+    value_errors, value_shares, gradient_errors, gradient_shares = gather(worst, device).T
     shares = torch.maximum(value_shares, gradient_shares).tolist()
     failed_ranks = [rank for rank, share in enumerate(shares) if not share <= 1]
     first = case.inputs[0]
+    widest = max((x.dtype for x in case.inputs if x.is_floating_point()), key=lambda dtype: dtype.itemsize)
     return Outcome(
-        operation=case.operation,
+        operation=operation.name,
         input=case.name,
         shape=tuple(first.shape),
         dtype=dtype_text(first.dtype),
         split=split.name,
-        backend=_serving_backend(leaves),
-        value=value.item() if value.ndim == 0 else None,
+        backend=_backend.backend_name(device, widest),
+        value=results[0].item() if results[0].ndim == 0 else None,
         value_error=value_errors.max().item(),
         gradient_error=gradient_errors.max().item(),
         share_of_tolerance=max(shares),
@@ -202,14 +182,9 @@ def compare(actual: Tensor, expected: Tensor, tolerance: Tensor) -> Tensor:
     )
 
 
-def gather(mine: Tensor, device: torch.device) -> Tensor:
+def gather(mine: Tensor, device: torch.device, group: dist.ProcessGroup | None = None) -> Tensor:
     """Every rank's tensor, stacked on the CPU."""
     mine = mine.to(device)  # not through vcollect's own collectives, which are being checked
-    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, mine)
+    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyone, mine, group)
     return torch.stack(everyone).cpu()
-
-
-def _serving_backend(tensors: Sequence[Tensor]) -> str:
-    widest = max((tensor.dtype for tensor in tensors), key=lambda dtype: dtype.itemsize)
-    return _backend.backend_name(tensors[0].device, widest)
