@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vcollect._catalog.logits import flat_log_probs
-from vcollect._catalog.operation import Function
+from vcollect._catalog.tensors import Function
 from vcollect._cli import bench
 from vcollect._cli.bench.rows import Row
 from vcollect._cli.errors import UsageError

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vcollect as vc
-from vcollect._catalog.operation import Function
+from vcollect._catalog.tensors import Function
 from vcollect._cli.options import positive_int
 from vcollect._cli.output import dtype_text, print_table
 from vcollect._cli.ranks import launched_world_size, real_ranks

@@ -10,7 +10,8 @@ from every_operation import choices
 
 import vcollect as vc
 from vcollect import _catalog
-from vcollect._catalog.operation import ROWS, Operation, Traffic
+from vcollect._catalog.operation import Operation, Traffic
+from vcollect._catalog.tensors import ROWS
 from vcollect._cli.bench import rows, timing
 
 # These place tensors on ranks, or check calls. They compute nothing that a reference could.

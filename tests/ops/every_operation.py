@@ -11,7 +11,7 @@ from harness import Draw
 
 import vcollect as vc
 from vcollect import _catalog
-from vcollect._catalog.operation import WHOLE, Dims, as_tuple
+from vcollect._catalog.tensors import WHOLE, Dims, as_tuple
 from vcollect.compat.megatron import vocab_parallel_cross_entropy
 
 ROWS, CLASSES = 6, 20

@@ -11,20 +11,8 @@ from torch import Tensor
 import vcollect as vc
 from vcollect._catalog.logits import RowLoss, expectation, flat_log_probs, hard_logits, only_rows
 from vcollect._catalog.logsumexp import logsumexp
-from vcollect._catalog.operation import (
-    ROWS,
-    ROWS_AND_CLASSES,
-    Case,
-    Dims,
-    Exact,
-    Function,
-    Operation,
-    Randn,
-    Shape,
-    Tensors,
-    Traffic,
-    option,
-)
+from vcollect._catalog.operation import Case, Exact, Operation, Traffic, option
+from vcollect._catalog.tensors import ROWS, ROWS_AND_CLASSES, Dims, Function, Randn, Shape, Tensors
 
 IGNORED = -100
 BYTES_PER_ROW = 8 + 8  # what a pass moves beside a row's logits: a label, and a maximum and a sum in fp32

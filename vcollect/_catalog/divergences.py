@@ -11,20 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vcollect._catalog.logits import RowLoss, expectation, flat_log_probs, hard_logits, only_rows
-from vcollect._catalog.operation import (
-    MASKED,
-    ROWS,
-    ROWS_AND_CLASSES,
-    Case,
-    Dims,
-    Exact,
-    Function,
-    Randn,
-    Shape,
-    Tensors,
-    Traffic,
-    option,
-)
+from vcollect._catalog.operation import MASKED, Case, Exact, Traffic, option
+from vcollect._catalog.tensors import ROWS, ROWS_AND_CLASSES, Dims, Function, Randn, Shape, Tensors
 
 
 def kl(student: Tensor, teacher: Tensor, temperature: float = 1.0, reverse: bool = False) -> Tensor:

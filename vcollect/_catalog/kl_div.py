@@ -7,22 +7,15 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from vcollect._catalog.operation import (
-    MASKED,
+from vcollect._catalog.operation import MASKED, RTOL, UNDERFLOW, Case, Exact, Operation, Traffic, option
+from vcollect._catalog.tensors import (
     ROWS_AND_CLASSES,
-    RTOL,
-    UNDERFLOW,
     WHOLE,
-    Case,
     Dims,
-    Exact,
     Function,
-    Operation,
     Randn,
     Shape,
     Tensors,
-    Traffic,
-    option,
     seeded_randn,
 )
 
@@ -105,7 +98,7 @@ class KLDiv(Operation):
         yield Case(cls(log_target=True), "logs with -inf", (a.log_softmax(-1), b.log_softmax(-1)))
 
     def _divisor(self, input: Tensor) -> int:
-        return {"batchmean": len(input), "mean": input.numel()}.get(self.reduction, 1)
+        return {"batchmean": math.prod(input.shape[:1]), "mean": input.numel()}.get(self.reduction, 1)
 
 
 @dataclass(frozen=True)

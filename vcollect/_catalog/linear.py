@@ -12,19 +12,8 @@ from torch import Tensor
 from vcollect._catalog.cross_entropy import CrossEntropy
 from vcollect._catalog.divergences import KLDivWithLogits
 from vcollect._catalog.logits import RowLoss
-from vcollect._catalog.operation import (
-    ROWS,
-    RTOL,
-    Case,
-    Dims,
-    Exact,
-    Function,
-    Randn,
-    Shape,
-    Tensors,
-    option,
-    seeded_randn,
-)
+from vcollect._catalog.operation import RTOL, Case, Exact, option
+from vcollect._catalog.tensors import ROWS, Dims, Function, Randn, Shape, Tensors, seeded_randn
 
 CLASSES_FIRST = Dims(columns=0)
 

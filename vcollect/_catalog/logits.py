@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vcollect._catalog.operation import ROWS, WHOLE, Dims, Exact, Operation, Tensors, option, seeded_randn
+from vcollect._catalog.operation import Exact, Operation, option
+from vcollect._catalog.tensors import ROWS, WHOLE, Dims, Tensors, seeded_randn
 
 
 class HardLogits(NamedTuple):

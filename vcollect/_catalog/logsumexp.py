@@ -10,29 +10,16 @@ from torch import Tensor
 
 import vcollect as vc
 from vcollect._catalog.logits import hard_logits
-from vcollect._catalog.operation import (
-    ROWS,
-    WHOLE,
-    Case,
-    Dims,
-    Exact,
-    Function,
-    Operation,
-    Randn,
-    Shape,
-    Tensors,
-    Traffic,
-    option,
-    seeded_randn,
-)
+from vcollect._catalog.operation import Case, Exact, Operation, Traffic, option
+from vcollect._catalog.tensors import ROWS, WHOLE, Dims, Function, Randn, Shape, Tensors, seeded_randn
 
 
 def logsumexp(x: Tensor, dim: int) -> Tensor:
     """`torch.logsumexp`, but a row of -inf has gradient 0, not NaN."""
-    peak = x.detach().amax(dim, keepdim=True)
-    empty = peak == -math.inf
+    total = x.detach().logsumexp(dim, keepdim=True)
+    empty = total == -math.inf
     # Torch's gradient, exp(x - result), is wrong even in float64 for a row masked with -1e30.
-    shift = peak.nan_to_num(0, 0, 0)
+    shift = total.nan_to_num(0, 0, 0)
     result = (x - shift).masked_fill(empty, 0).logsumexp(dim, keepdim=True) + shift
     return result.masked_fill(empty, -math.inf).squeeze(dim)
 

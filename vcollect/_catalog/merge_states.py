@@ -10,21 +10,8 @@ from torch import Tensor
 
 import vcollect as vc
 from vcollect._catalog.logsumexp import logsumexp
-from vcollect._catalog.operation import (
-    ROWS,
-    WHOLE,
-    Case,
-    Dims,
-    Exact,
-    Function,
-    Operation,
-    Randn,
-    Shape,
-    Tensors,
-    Traffic,
-    option,
-    seeded_randn,
-)
+from vcollect._catalog.operation import Case, Exact, Operation, Traffic, option
+from vcollect._catalog.tensors import ROWS, WHOLE, Dims, Function, Randn, Shape, Tensors, seeded_randn
 
 LOG_OF_BASE = {"e": 1.0, "2": math.log(2)}
 

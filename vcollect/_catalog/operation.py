@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 import vcollect as vc
+from vcollect._catalog.tensors import Dims, Function, Randn, Results, Shape, Tensors, as_tuple, seeded_randn
 
 # The accuracy that docs/numerics.md states.
 RTOL = 1e-5
@@ -18,21 +19,6 @@ UNDERFLOW = 1e-36  # near the smallest normal fp32, where a kernel's exp may giv
 MASKED = -1e4  # a logit or log-probability at or below this stands for a probability of 0
 
 T = TypeVar("T")
-Shape = tuple[int, ...]
-Results = Tensor | tuple[Tensor, ...]
-Function = Callable[..., Results]
-Tensors = Mapping[str, Tensor]
-Randn = Callable[[Shape], Tensor]
-
-
-class Dims(NamedTuple):
-    """The dimensions of a tensor that are split with the rows and with the columns, where it has them."""
-
-    rows: int | None = None
-    columns: int | None = None
-
-
-WHOLE, ROWS, ROWS_AND_CLASSES = Dims(), Dims(rows=0), Dims(rows=0, columns=-1)
 
 
 class Traffic(NamedTuple):
@@ -64,15 +50,6 @@ class Exact(NamedTuple):
 def option(default: T, *others: T) -> T:
     """A field of a description, with the other values that the property tests try."""
     return dataclasses.field(default=default, metadata={"choices": (default, *others)})
-
-
-def as_tuple(results: Results) -> tuple[Tensor, ...]:
-    return (results,) if isinstance(results, Tensor) else tuple(results)
-
-
-def seeded_randn(dtype: torch.dtype = torch.float32) -> Randn:
-    generator = torch.Generator().manual_seed(0)
-    return lambda shape: torch.randn(shape, generator=generator).to(dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vcollect import _backend
-from vcollect._catalog.operation import Function
+from vcollect._catalog.tensors import Function
 from vcollect._cli.bench import timing
 from vcollect._cli.bench.rows import Mode, Row
 from vcollect._cli.output import dtype_text, error_text

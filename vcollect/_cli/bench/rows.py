@@ -17,7 +17,8 @@ from vcollect._catalog import (
     MergeStates,
     TokenStats,
 )
-from vcollect._catalog.operation import Operation, Shape
+from vcollect._catalog.operation import Operation
+from vcollect._catalog.tensors import Shape
 from vcollect._cli.bench.timing import Ceiling, pinned
 
 BF16 = torch.bfloat16

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import vcollect as vc
 from vcollect import _backend
-from vcollect._catalog.operation import ATOL, RTOL, UNDERFLOW, Case, Dims, as_tuple
+from vcollect._catalog.operation import ATOL, RTOL, UNDERFLOW, Case
+from vcollect._catalog.tensors import Dims, as_tuple
 from vcollect._cli.errors import UsageError
 from vcollect._cli.output import dtype_text
 

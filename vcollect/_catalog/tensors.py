@@ -1,0 +1,32 @@
+"""The tensors that an operation takes and gives: their types, how they are split, and random ones."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+Results = Tensor | tuple[Tensor, ...]
+Function = Callable[..., Results]
+Tensors = Mapping[str, Tensor]
+Randn = Callable[[Shape], Tensor]
+
+
+class Dims(NamedTuple):
+    """The dimensions of a tensor that are split with the rows and with the columns, where it has them."""
+
+    rows: int | None = None
+    columns: int | None = None
+
+
+WHOLE, ROWS, ROWS_AND_CLASSES = Dims(), Dims(rows=0), Dims(rows=0, columns=-1)
+
+
+def as_tuple(results: Results) -> tuple[Tensor, ...]:
+    return (results,) if isinstance(results, Tensor) else tuple(results)
+
+
+def seeded_randn(dtype: torch.dtype = torch.float32) -> Randn:
+    generator = torch.Generator().manual_seed(0)
+    return lambda shape: torch.randn(shape, generator=generator).to(dtype)
