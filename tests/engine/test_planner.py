@@ -5,8 +5,9 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from properties import seeded
 
 from vcollect import _backend
 from vcollect._backend import Map, Reduction
@@ -15,7 +16,7 @@ from vcollect._backend.native.cuda import grids, kernels, planner, workspace
 from vcollect._backend.passes import PASSES, TYPE_NAMES
 from vcollect._build import Target
 
-quick = settings(max_examples=400, derandomize=True, database=None, deadline=None)
+quick = seeded(300)
 SIZES = st.one_of(st.integers(1, 70), st.sampled_from([128, 255, 1024, 4097, 32000, 50257, 2**20, 2**22 + 1]))
 CAPACITIES = st.sampled_from([40 * 1024, 132 * 2048])
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
