@@ -208,3 +208,26 @@ def test_a_saved_dtensor_combines_with_those_of_another_run():
     assert_close(run(load, 2, (saved,)), [torch.tensor([1.0, 3, 5])] * 2)
     # What a mesh of a real process has.
     assert torch.load(io.BytesIO(saved[0]), weights_only=False).device_mesh._thread_id is None
+
+
+def test_a_group_that_the_caller_has_registered_by_hand_outlives_those_of_the_ranks():
+    native, group = torch._C._distributed_c10d, dist.ProcessGroup(0, 1)
+
+    def fn():
+        name = dist.group.WORLD.group_name
+        dist.barrier()
+        assert native._resolve_process_group(name) is dist.group.WORLD
+        if dist.get_rank() == 0:
+            dist.destroy_process_group()
+            with pytest.raises(RuntimeError, match="Could not resolve"):
+                native._resolve_process_group(name)
+        return name
+
+    native._register_process_group("by hand", group)
+    try:
+        name = run(fn, 3)[0]
+        assert native._resolve_process_group("by hand") is group
+    finally:
+        native._unregister_process_group("by hand")
+    with pytest.raises(RuntimeError, match="Could not resolve"):
+        native._resolve_process_group(name)

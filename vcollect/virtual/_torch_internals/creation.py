@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from .._faults import nested_job, unsupported
+from .group_names import register
 from .identity import Identity
-from .names import c10d, private
+from .names import c10d
 
 
 def rendezvous(
@@ -96,8 +97,8 @@ def create_group(
     world.pg_to_tag[group] = tag
     for key in [tag] if pg_tag else [tag, ""]:
         world.tags_to_pg.setdefault(key, []).append(group)
-    private._C._distributed_c10d._register_process_group(group_name, group)
-    identity.groups[group_name] = group
+    register(group_name, group)
+    identity.group_names.add(group_name)
     return group, group_store
 
 

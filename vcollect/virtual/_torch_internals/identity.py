@@ -6,8 +6,7 @@ import functools
 import itertools
 import os
 import threading
-import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +26,8 @@ class Identity:
     make_group: Callable[[str, Sequence[int]], PythonProcessGroup]
     # Unique to the run and the rank, which a thread id is not.
     serial: int = field(default_factory=itertools.count(1).__next__)
-    # The groups that it has made, by name, for the threads that it starts.
-    groups: MutableMapping[str, PythonProcessGroup] = field(default_factory=weakref.WeakValueDictionary)
+    # The names of the groups that it has made.
+    group_names: set[str] = field(default_factory=set)
     pid: int = field(default_factory=os.getpid)
     # A thread that the rank has started can outlive the run.
     run_is_over: Callable[[], bool] = lambda: False

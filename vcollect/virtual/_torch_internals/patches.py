@@ -13,13 +13,14 @@ from torch.distributed import device_mesh
 
 from . import creation
 from .dynamo import force_eager
+from .group_names import unregister_own
 from .identity import Identity, on_ranks
 from .memory import resizes_are_counted
 from .names import c10d, private, require
 from .operators import RankOperators
 from .profiler import OneProfiler
 from .state import own_safe_globals
-from .threads import registry, resolve_group, set_guard_from_lasting_thread
+from .threads import set_guard_from_lasting_thread
 
 
 @contextlib.contextmanager
@@ -31,8 +32,7 @@ def virtualized() -> Iterator[None]:
         patches: list[tuple[Any, str, Callable[..., Any]]] = [
             (c10d, "rendezvous", creation.rendezvous),
             (sys.modules["torch.distributed.rendezvous"], "_rendezvous_helper", creation.direct_rendezvous),
-            (c10d, "_resolve_process_group", resolve_group),
-            (device_mesh, "_resolve_process_group", resolve_group),
+            (c10d, "_unregister_all_process_groups", unregister_own),
             (c10d, "_new_process_group_helper", creation.create_group),
             (c10d, "_is_barrier_after_init", creation.no_store_barrier),
             (dist, "split_group", creation.refuse_to_split),
@@ -55,8 +55,6 @@ def virtualized() -> Iterator[None]:
         undo.callback(
             private._C._distributed_c10d._set_global_rank, dist.get_rank() if dist.is_initialized() else -1
         )
-        undo.callback(registry.set_per_thread, False)
-        registry.set_per_thread(True)
         force_eager(undo)
         undo.enter_context(resizes_are_counted())
         yield

@@ -13,6 +13,7 @@ import torch
 from torch.utils import _device, _python_dispatch
 
 from .._slot import Slot, attributes, patched
+from .group_names import group_names_slot
 from .names import C10D_SCALARS, C10D_TABLES, DTENSOR, SWITCHES, c10d, lookup, private
 
 
@@ -34,6 +35,7 @@ def slots() -> Iterator[Slot]:
     def empty_tables(callers: Any, rank: int) -> dict[str, Any]:
         return {name: {} for name in C10D_TABLES} | C10D_SCALARS | {"_pg_group_ranks": _GroupRanks(members)}
 
+    yield group_names_slot()
     yield attributes(c10d, *C10D_TABLES, *C10D_SCALARS)._replace(initial=empty_tables)
     yield attributes(c10d._world, *vars(c10d._World()))._replace(
         initial=lambda callers, rank: vars(c10d._World())

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .identity import Identity, this_thread
-from .names import DTENSOR, c10d, lookup, private, require
+from .names import DTENSOR, lookup, private, require
 
 
 @dataclass
@@ -47,14 +47,12 @@ class ThreadSettings:
 def rank_thread(identity: Identity, settings: ThreadSettings) -> Iterator[None]:
     """Make the calling thread a rank."""
     settings.apply()
-    registry.clear_this_thread()  # the table goes by a thread's id, which an earlier thread may have had
     this_thread.identity = identity
     try:
         yield
     finally:
         this_thread.identity = None
         torch.set_default_device(None)
-        registry.clear_this_thread()
         if lookup(DTENSOR, "DTensor") is not None:
             _clear_dtensor_caches()
 
@@ -91,7 +89,7 @@ def _call_on_lasting_thread(function: Callable[[], None]) -> None:
 
 
 def inheritance() -> contextlib.AbstractContextManager[None]:
-    """What another thread enters to create and find groups as the calling one does, and to use its GPU."""
+    """What another thread enters to create groups as the calling one does, and to use its GPU."""
     modes = [
         *private.overrides._get_current_function_mode_stack(),
         *private.utils._python_dispatch._get_current_dispatch_mode_stack(),
@@ -106,20 +104,9 @@ def _inherit(identity: Identity | None, modes: list[Any]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for mode in modes:
                 stack.enter_context(mode)
-            registry.fill_this_thread(identity)
             yield
     finally:
         this_thread.identity = outer
-        registry.fill_this_thread(outer)
-
-
-def resolve_group(identity: Identity, original: Any, name: str) -> Any:
-    """Find a group by its name, also one that another thread of the rank has created since this one began."""
-    try:
-        return original(name)
-    except RuntimeError:
-        registry.fill_this_thread(identity)
-        return original(name)
 
 
 def _clear_dtensor_caches() -> None:
@@ -131,34 +118,3 @@ def _clear_dtensor_caches() -> None:
     topology = lookup(f"{DTENSOR}._collective_utils", "MeshTopoInfo.build_from_mesh")
     if hasattr(topology, "cache_clear"):  # not cached in torch 2.11
         topology.cache_clear()
-
-
-class _Registry:
-    """The C++ table from names to groups, through which functional collectives find theirs."""
-
-    def __init__(self) -> None:
-        self._per_thread = False
-        self._lock = threading.Lock()
-
-    def set_per_thread(self, per_thread: bool) -> None:
-        with self._lock:
-            self._per_thread = per_thread
-            private._C._distributed_c10d._set_thread_isolation_mode(per_thread)
-
-    def clear_this_thread(self) -> None:
-        # A rank that outlives its run would otherwise clear the table of the caller's real groups.
-        with self._lock:
-            if self._per_thread:
-                private._C._distributed_c10d._unregister_all_process_groups()
-
-    def fill_this_thread(self, identity: Identity | None) -> None:
-        """Give the calling thread the groups that ``identity`` has made and not destroyed."""
-        if identity is not None and identity.run_is_over():
-            return
-        self.clear_this_thread()
-        for name, group in list(identity.groups.items()) if identity is not None else ():
-            if group in c10d._world.pg_map:
-                private._C._distributed_c10d._register_process_group(name, group)
-
-
-registry = _Registry()
