@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from . import _faults
+from . import _faults, _futex
 from ._coroutine import Cancelled, Coroutine, Interrupted
 from ._gate import Gate, Helper, current_helper
 
@@ -238,6 +238,7 @@ class Scheduler:
 
     def run(self, timeout: float | None, explain_stall: Callable[[list[Rank]], Exception]) -> None:
         """Return when every rank has returned. Otherwise unwind them all, and raise the first failure."""
+        _futex.make_room_for(len(self.ranks))
         cancellation = Cancelled
         try:
             self._take_turns(timeout)

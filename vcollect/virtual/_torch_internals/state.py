@@ -20,17 +20,19 @@ from .names import C10D_SCALARS, C10D_TABLES, DTENSOR, SWITCHES, c10d, lookup, p
 class _GroupRanks(dict[Any, dict[int, int]]):
     """Torch's table from a group to its members. Ranks share equal entries, or memory would be quadratic."""
 
-    def __init__(self, shared: dict[tuple[int, ...], dict[int, int]]) -> None:
+    def __init__(self, shared: dict[object, dict[int, int]]) -> None:
         super().__init__()
         self._shared = shared
 
     def __setitem__(self, group: Any, members: dict[int, int]) -> None:
-        super().__setitem__(group, self._shared.setdefault(tuple(members), members))
+        # The default group has all ranks in order, so its size tells its members without reading them.
+        key = len(members) if group is c10d._world.default_pg else tuple(members)
+        super().__setitem__(group, self._shared.setdefault(key, members))
 
 
 def slots() -> Iterator[Slot]:
     """Torch's private process-wide state. Ranks start without any, as a new process does."""
-    members: dict[tuple[int, ...], dict[int, int]] = {}
+    members: dict[object, dict[int, int]] = {}
 
     def empty_tables(callers: Any, rank: int) -> dict[str, Any]:
         return {name: {} for name in C10D_TABLES} | C10D_SCALARS | {"_pg_group_ranks": _GroupRanks(members)}
