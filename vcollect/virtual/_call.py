@@ -19,7 +19,7 @@ _serials = itertools.count()
 class Call:
     """Lasts from when the call is made until its outputs are written."""
 
-    def __init__(self, rank: Rank, channel: Channel, share: Share) -> None:
+    def __init__(self, rank: Rank, channel: Channel, share: Share, *, in_fake_run: bool) -> None:
         self.rank = rank
         self.channel = channel
         self.share = share
@@ -33,8 +33,11 @@ class Call:
         self.matched = False
         # The lost rank that this call would have had to wait for.
         self.lost_peer: int | None = None
-        self.is_fake = _torch_internals.any_is_fake(share.inputs, share.outputs)
-        self.is_fake = self.is_fake or _torch_internals.any_is_stale(share.inputs)
+        self._in_fake_run = in_fake_run
+        # A run with data can have fake tensors too, if the program enters torch's ``FakeTensorMode``.
+        self.is_fake = _torch_internals.any_is_fake((*share.inputs, *share.outputs)) or (
+            in_fake_run and _torch_internals.any_is_stale(share.inputs)
+        )
         self.sent = _NOTHING
         if not self.is_fake:
             with _torch_internals.Unobserved():
@@ -62,7 +65,7 @@ class Call:
             return
         with _torch_internals.Unobserved():
             for output, value in zip(self.share.outputs, results.open(), strict=True):
-                if not _torch_internals.may_write(output):
+                if self._in_fake_run and not _torch_internals.may_write(output):
                     _torch_internals.forget_values([output])
                     continue
                 # Real backends write behind autograd's back. ``data`` likewise leaves the version alone.

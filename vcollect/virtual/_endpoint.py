@@ -22,10 +22,11 @@ from ._scheduler import Rank, owning_rank
 class Endpoint:
     """What all the process groups of one rank share."""
 
-    def __init__(self, rank: Rank, matcher: Matcher, fatal_collective: int | None = None) -> None:
+    def __init__(self, rank: Rank, matcher: Matcher, fatal_collective: int | None, *, fake: bool) -> None:
         """The rank is killed as it enters the collective with the number ``fatal_collective``."""
         self.collectives = 0
         self._fatal_collective = fatal_collective
+        self._fake = fake
         self.rank = rank
         self.matcher = matcher
         self.closed = False
@@ -44,7 +45,7 @@ class Endpoint:
         """Begin a collective, or a message if it has a route, without blocking. The inputs are read now."""
         self._check_caller()
         self.rank.store_polls.clear()
-        call = Call(self.rank, channel, share)
+        call = Call(self.rank, channel, share, in_fake_run=self._fake)
         if route is None:
             self.collectives += 1
             if self.collectives == self._fatal_collective:

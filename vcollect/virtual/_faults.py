@@ -16,6 +16,8 @@ from types import FrameType
 import torch
 import typing_extensions
 
+from vcollect._warnings import VirtualRankWarning, warn_once
+
 _VIRTUAL = f"{Path(__file__).parent}{os.sep}"
 _VCOLLECT = f"{Path(__file__).parents[1]}{os.sep}"
 _WATCHER = f"{_VCOLLECT}_watch{os.sep}"
@@ -61,6 +63,12 @@ def call_site(frame: FrameType | None) -> str:
             fallback = fallback or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return fallback or UNKNOWN_SITE
+
+
+def warn_at(site: str, message: str) -> None:
+    """Give a `VirtualRankWarning`, once for each result of `call_site`."""
+    file, _, line = site.rpartition(":")
+    warn_once(message, VirtualRankWarning, (file, int(line)) if line.isdigit() else (site, 0))
 
 
 def _is_from_inductor(frame: FrameType) -> bool:

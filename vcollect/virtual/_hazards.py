@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vcollect._warnings import VirtualRankWarning, warn_once
-
 from . import _torch_internals
 from ._call import Call
+from ._faults import warn_at
 
 
 def check_arguments(call: Call) -> None:
@@ -97,6 +96,4 @@ def _bytes(contiguous: Tensor) -> Tensor:
 
 
 def _warn(call: Call, problem: str, remedy: str) -> None:
-    file, _, line = call.site.rpartition(":")
-    site = (file, int(line)) if line.isdigit() else (call.site, 0)
-    warn_once(f"{call.share.name} {problem}. {remedy}", VirtualRankWarning, site)
+    warn_at(call.site, f"{call.share.name} {problem}. {remedy}")

@@ -15,7 +15,7 @@ import torch.multiprocessing
 
 from . import _torch_internals
 from ._faults import nested_job
-from ._scheduler import owning_rank
+from ._scheduler import unforked_owner
 from ._slot import patched
 
 # The launcher is the command itself, after any variables and folders, or it is the module of ``python -m``.
@@ -28,12 +28,11 @@ _LAUNCHER = re.compile(
 @contextlib.contextmanager
 def no_nested_jobs() -> Iterator[None]:
     """Patch the ways to launch a job, for one run. Off a rank they act as before."""
-    pid = os.getpid()
 
     def checked(original: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
         @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if os.getpid() == pid and owning_rank() is not None:
+            if unforked_owner() is not None:
                 check(*args, **kwargs)
             return original(*args, **kwargs)
 

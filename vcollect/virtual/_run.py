@@ -111,9 +111,14 @@ def run_world(
     thread_settings = _torch_internals.ThreadSettings.of_this_thread()
 
     def body(rank: Rank) -> None:
-        endpoint = Endpoint(rank, matcher, scenario.kill.get(rank.index))
+        endpoint = Endpoint(rank, matcher, scenario.kill.get(rank.index), fake=scenario.fake)
         identity = _torch_internals.Identity(
-            rank.index, size, store, functools.partial(VirtualGroup, endpoint), run_is_over=over.is_set
+            rank.index,
+            size,
+            store,
+            functools.partial(VirtualGroup, endpoint),
+            is_forked=rank.is_forked,
+            run_is_over=over.is_set,
         )
         with _torch_internals.rank_thread(identity, thread_settings), contextlib.closing(endpoint):
             result = context.copy().run(_simulate, programs[rank.index], fake)
@@ -167,6 +172,8 @@ def _bind(
 
 
 def _copy(arguments: T, deepcopy: Callable[[T], T] = copy.deepcopy) -> T:
+    if arguments == ((), {}):
+        return arguments
     try:
         return deepcopy(arguments)
     except Exception as error:

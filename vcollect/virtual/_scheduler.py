@@ -48,12 +48,17 @@ def owning_rank() -> Rank | None:
     return _this_thread.rank or (None if (helper := current_helper()) is None else helper.gate.rank)
 
 
+def unforked_owner() -> Rank | None:
+    """As `owning_rank`, but None in a forked child, which runs on its own."""
+    rank = owning_rank()
+    return None if rank is None or rank.is_forked() else rank
+
+
 class Rank:
     """One rank's place in the schedule. Others only ask its status, `wake` it and `interrupt` it."""
 
     def __init__(self, index: int, scheduler: Scheduler, body: Callable[[Rank], None]) -> None:
         self.index = index
-        self.pid = os.getpid()
         self.awaited: object | None = None
         # How often each look at a store gave the same answer, since this rank's last collective or message.
         self.store_polls: Counter[object] = Counter()
@@ -70,6 +75,10 @@ class Rank:
     def peers(self) -> list[Rank]:
         """All ranks of the run, this one too."""
         return self._scheduler.ranks
+
+    def is_forked(self) -> bool:
+        """Whether this process is a forked child of the run, such as a worker of a DataLoader."""
+        return os.getpid() != self._scheduler.pid
 
     def add_helper(self, *, daemon: bool) -> Helper:
         self._scheduler.gates[self.index] = self.gate
@@ -205,6 +214,7 @@ class Scheduler:
         before_turn: Callable[[int], None],
         draws: random.Random | None = None,
     ) -> None:
+        self.pid = os.getpid()
         self._draws = draws
         self.ranks = [Rank(index, self, body) for index in range(size)]
         self.ready = deque(self.ranks)

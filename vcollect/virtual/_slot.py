@@ -25,11 +25,14 @@ def attributes(owner: object, *names: str) -> Slot:
 @contextlib.contextmanager
 def patched(owner: object, **replacements: object) -> Iterator[None]:
     """Rebind attributes of a module, a class or an object for the length of a ``with`` block."""
-    with contextlib.ExitStack() as undo:
+    originals = {name: vars(owner)[name] for name in replacements}
+    try:
         for name, replacement in replacements.items():
-            undo.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, replacement)
         yield
+    finally:
+        for name, original in originals.items():
+            setattr(owner, name, original)
 
 
 @contextlib.contextmanager

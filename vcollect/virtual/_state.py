@@ -68,8 +68,10 @@ class RankStates:
         return [slot.read() for slot in self._slots]
 
     def _write(self, present: list[Any], wanted: list[Any]) -> None:
-        for slot, old, new in zip(self._slots, present, wanted, strict=True):
-            if not (slot.comparable and old == new):
+        for index, (slot, new) in enumerate(zip(self._slots, wanted, strict=True)):
+            if slot.comparable and present[index] == new:
+                present[index] = new  # so that thousands of ranks keep one copy of what none has changed
+            else:
                 slot.write(new)
 
 

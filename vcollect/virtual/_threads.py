@@ -6,7 +6,6 @@ import concurrent.futures.thread
 import contextlib
 import functools
 import math
-import os
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from typing import Any
 from . import _torch_internals
 from ._coroutine import Cancelled
 from ._gate import Helper
-from ._scheduler import Rank, current_rank, owning_rank
+from ._scheduler import current_rank, unforked_owner
 from ._slot import patched
 from ._waits import cooperative_waits
 
@@ -29,13 +28,10 @@ PATIENCE = 5.0
 def owned_threads() -> Iterator[None]:
     """Patch the standard library for one run. Off a rank it acts as before."""
     executor = concurrent.futures.thread.ThreadPoolExecutor
-    start_for_process, submit_for_process, pid = threading.Thread.start, executor.submit, os.getpid()
-
-    def owner() -> Rank | None:
-        return owning_rank() if os.getpid() == pid else None  # a forked child runs on its own
+    start_for_process, submit_for_process = threading.Thread.start, executor.submit
 
     def start(thread: threading.Thread) -> None:
-        rank = owner()
+        rank = unforked_owner()
         if rank is None or thread.ident is not None:
             start_for_process(thread)
             return
@@ -56,7 +52,7 @@ def owned_threads() -> Iterator[None]:
             vars(thread)["_daemonic"] = daemon
 
     def submit(pool: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (rank := owner()) is None:
+        if (rank := unforked_owner()) is None:
             return submit_for_process(pool, fn, *args, **kwargs)
         helper = rank.add_helper(daemon=False)
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import math
-import os
 import queue
 import threading
 import time
@@ -56,7 +55,7 @@ def cooperative_waits() -> Iterator[None]:
 def _waiting_rank() -> Rank | None:
     """The calling rank, if threads may be waiting for it. A forked child runs on its own."""
     rank = current_rank()
-    return rank if rank is not None and rank.run_has_helpers() and os.getpid() == rank.pid else None
+    return rank if rank is not None and rank.run_has_helpers() and not rank.is_forked() else None
 
 
 class _SimpleQueue(queue.SimpleQueue[Any]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import functools
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -37,13 +37,14 @@ def direct_rendezvous(
     return original(url, rank, world_size, **kwargs)
 
 
+@functools.lru_cache(1)  # ranks give the same one
 def _in_url(url: str) -> tuple[int, int]:
     query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
     return int(query.get("rank", -1)), int(query.get("world_size", -1))
 
 
 def _check_identity(identity: Identity, rank: int | None, world_size: int) -> None:
-    if os.getpid() != identity.pid:
+    if identity.is_forked():
         raise nested_job("init_process_group in a forked process", "Call the workers' function in its place")
     for name, given, own in (("rank", rank, identity.rank), ("world_size", world_size, identity.world_size)):
         if given not in (-1, own):

@@ -18,9 +18,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
-from vcollect._warnings import VirtualRankWarning, warn_once
-
-from .._faults import call_site, needs_data
+from .._faults import call_site, needs_data, warn_at
 from .fake_cache import ShapeCache
 from .modes import DEVICE_QUERY, PlainMode, device_of, has_inner_tensors, in_torchs_fake_mode, tensors_in
 from .names import private
@@ -128,9 +126,7 @@ class FakeTensors(PlainMode):
             raise needs_data(f"the shape of the result of {func}", sys._getframe()) from None
         if not self._warned.is_set():
             self._warned.set()
-            file, _, line = call_site(sys._getframe()).rpartition(":")
-            message = "fake tensors have no data, so .item() gives NaN"
-            warn_once(message, VirtualRankWarning, (file, int(line)) if line.isdigit() else None)
+            warn_at(call_site(sys._getframe()), "fake tensors have no data, so .item() gives NaN")
         return math.nan
 
 
@@ -139,8 +135,8 @@ def tensors_are_fake() -> bool:
     return running_mode() is not None
 
 
-def any_is_fake(*lists: Sequence[torch.Tensor]) -> bool:
-    return any(FakeTensor in map(type, tensors) for tensors in lists)
+def any_is_fake(tensors: Sequence[torch.Tensor]) -> bool:
+    return FakeTensor in map(type, tensors)
 
 
 def has_no_value(tensor: torch.Tensor) -> bool:

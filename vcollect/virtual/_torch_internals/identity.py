@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +27,8 @@ class Identity:
     serial: int = field(default_factory=itertools.count(1).__next__)
     # The names of the groups that it has made.
     group_names: set[str] = field(default_factory=set)
-    pid: int = field(default_factory=os.getpid)
+    # Whether the process is a forked child of the run.
+    is_forked: Callable[[], bool] = lambda: False
     # A thread that the rank has started can outlive the run.
     run_is_over: Callable[[], bool] = lambda: False
 
