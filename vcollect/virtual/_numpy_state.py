@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy
@@ -15,7 +16,11 @@ _TWISTER_BYTES = 625 * 4
 
 
 def numpy_slot() -> Slot:
-    generator = random.get_bit_generator() if hasattr(random, "get_bit_generator") else None  # NumPy 1.24
+    return _slot_for(random.get_bit_generator() if hasattr(random, "get_bit_generator") else None)  # 1.24 on
+
+
+@functools.lru_cache(1)  # or each run would check the layout again
+def _slot_for(generator: Any) -> Slot:
     if type(generator) is random.MT19937:
         twister = _Twister(generator)
         if twister.layout_is_known():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import random
 import struct
 from typing import Any
@@ -13,6 +14,7 @@ from ._slot import Slot
 _LAYOUT = struct.Struct("625I")
 
 
+@functools.cache  # or each run would check the layout again
 def random_slot() -> Slot:
     generator: Any = vars(random)["_inst"]
     address = id(generator) + object.__basicsize__
