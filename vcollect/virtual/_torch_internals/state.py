@@ -14,20 +14,8 @@ from torch.utils import _device, _python_dispatch
 
 from .._slot import Slot, attributes, patched
 from .group_names import group_names_slot
+from .members import GroupRanks
 from .names import C10D_SCALARS, C10D_TABLES, DTENSOR, SWITCHES, c10d, lookup, private
-
-
-class _GroupRanks(dict[Any, dict[int, int]]):
-    """Torch's table from a group to its members. Ranks share equal entries, or memory would be quadratic."""
-
-    def __init__(self, shared: dict[object, dict[int, int]]) -> None:
-        super().__init__()
-        self._shared = shared
-
-    def __setitem__(self, group: Any, members: dict[int, int]) -> None:
-        # The default group has all ranks in order, so its size tells its members without reading them.
-        key = len(members) if group is c10d._world.default_pg else tuple(members)
-        super().__setitem__(group, self._shared.setdefault(key, members))
 
 
 def slots() -> Iterator[Slot]:
@@ -35,7 +23,7 @@ def slots() -> Iterator[Slot]:
     members: dict[object, dict[int, int]] = {}
 
     def empty_tables(callers: Any, rank: int) -> dict[str, Any]:
-        return {name: {} for name in C10D_TABLES} | C10D_SCALARS | {"_pg_group_ranks": _GroupRanks(members)}
+        return {name: {} for name in C10D_TABLES} | C10D_SCALARS | {"_pg_group_ranks": GroupRanks(members)}
 
     yield group_names_slot()
     yield attributes(c10d, *C10D_TABLES, *C10D_SCALARS)._replace(initial=empty_tables)
