@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import functools
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from .._faults import nested_job, unsupported
+from .group_names import register
 from .identity import Identity
-from .names import c10d, private
+from .names import c10d
 
 
 def rendezvous(
@@ -36,13 +37,14 @@ def direct_rendezvous(
     return original(url, rank, world_size, **kwargs)
 
 
+@functools.lru_cache(1)  # ranks give the same one
 def _in_url(url: str) -> tuple[int, int]:
     query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
     return int(query.get("rank", -1)), int(query.get("world_size", -1))
 
 
 def _check_identity(identity: Identity, rank: int | None, world_size: int) -> None:
-    if os.getpid() != identity.pid:
+    if identity.is_forked():
         raise nested_job("init_process_group in a forked process", "Call the workers' function in its place")
     for name, given, own in (("rank", rank, identity.rank), ("world_size", world_size, identity.world_size)):
         if given not in (-1, own):
@@ -96,8 +98,8 @@ def create_group(
     world.pg_to_tag[group] = tag
     for key in [tag] if pg_tag else [tag, ""]:
         world.tags_to_pg.setdefault(key, []).append(group)
-    private._C._distributed_c10d._register_process_group(group_name, group)
-    identity.groups[group_name] = group
+    register(group_name, group)
+    identity.group_names.add(group_name)
     return group, group_store
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import threading
-import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,9 +25,10 @@ class Identity:
     make_group: Callable[[str, Sequence[int]], PythonProcessGroup]
     # Unique to the run and the rank, which a thread id is not.
     serial: int = field(default_factory=itertools.count(1).__next__)
-    # The groups that it has made, by name, for the threads that it starts.
-    groups: MutableMapping[str, PythonProcessGroup] = field(default_factory=weakref.WeakValueDictionary)
-    pid: int = field(default_factory=os.getpid)
+    # The names of the groups that it has made.
+    group_names: set[str] = field(default_factory=set)
+    # Whether the process is a forked child of the run.
+    is_forked: Callable[[], bool] = lambda: False
     # A thread that the rank has started can outlive the run.
     run_is_over: Callable[[], bool] = lambda: False
 
