@@ -101,7 +101,7 @@ VC_INLINE void locate(const Layout& layout, int64_t line, int64_t (&offset)[N]) 
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-  for (; dim + 1 < int(layout.ndim); ++dim) {
+  for (const int last = int(layout.ndim) - 1; dim < last; ++dim) {
     const int64_t rest = line / layout.size[dim], index = line - rest * layout.size[dim];
     VC_EACH(t, N) offset[t] += index * layout.strides[t].line[dim];
     line = rest;

@@ -87,6 +87,7 @@ VC_INLINE void reduce_columns(const Job<Pass, ColumnPlan>& job) {
   constexpr int N = Inputs::kCount;
   const ColumnWalk<N, Tuning> walk(layout, job.plan.splits);
   if (!walk.exists()) return;
+  const int64_t part = walk.split * layout.lines * layout.columns + walk.flat();
   State state[P];
   VC_EACH(i, P) state[i] = pass.identity();
   const RowIndex first = row_of(layout, walk.flat());
@@ -102,7 +103,7 @@ VC_INLINE void reduce_columns(const Job<Pass, ColumnPlan>& job) {
   const Runs<Pass, P, Tuning::kThreads> runs(
       pass, Tuning::kMostRuns > 1 && layout.length > job.plan.splits * Tuning::kBatch * kMaxSteps);
   walk.template each_batch<Tuning::kMostRuns>(absorb, [&](bool is_last) { runs.end(state, is_last); });
-  store_results<Tuning::kAccess>(job, walk.split * layout.lines * layout.columns + walk.flat(), state);
+  store_results<Tuning::kAccess>(job, part, state);
 }
 
 template <class Tuning, class Pass>

@@ -15,7 +15,6 @@ from . import creation
 from .dynamo import force_eager
 from .group_names import unregister_own
 from .identity import Identity, on_ranks
-from .members import set_default_group
 from .memory import resizes_are_counted
 from .names import c10d, private, require
 from .operators import RankOperators
@@ -35,7 +34,6 @@ def virtualized() -> Iterator[None]:
             (sys.modules["torch.distributed.rendezvous"], "_rendezvous_helper", creation.direct_rendezvous),
             (c10d, "_unregister_all_process_groups", unregister_own),
             (c10d, "_new_process_group_helper", creation.create_group),
-            (c10d, "_update_default_pg", set_default_group),
             (c10d, "_is_barrier_after_init", creation.no_store_barrier),
             (dist, "split_group", creation.refuse_to_split),
             (device_mesh.DeviceMesh, "__init__", creation.init_mesh),

@@ -20,7 +20,7 @@ from .names import C10D_SCALARS, C10D_TABLES, DTENSOR, SWITCHES, c10d, lookup, p
 
 def slots() -> Iterator[Slot]:
     """Torch's private process-wide state. Ranks start without any, as a new process does."""
-    members: dict[object, dict[int, int]] = {}
+    members: dict[tuple[int, ...], dict[int, int]] = {}
 
     def empty_tables(callers: Any, rank: int) -> dict[str, Any]:
         return {name: {} for name in C10D_TABLES} | C10D_SCALARS | {"_pg_group_ranks": GroupRanks(members)}
