@@ -76,8 +76,13 @@ struct KlLogits : KlLogitsParams {
   }
 
   VC_INLINE Saved save(const State& state, Real row_status) const {
-    return {state.p.max,          state.p.normaliser(), state.q.max,
-            state.q.normaliser(), state.mean_gap(),     row_status};
+    const auto kept = [&](Real x) VC_LAMBDA { return if_row_counts(row_status, x); };
+    return {state.p.max,
+            kept(state.p.normaliser()),
+            state.q.max,
+            kept(state.q.normaliser()),
+            kept(state.mean_gap()),
+            row_status};
   }
 };
 
@@ -101,8 +106,8 @@ struct KlLogitsGradient : KlLogitsGradientParams {
   VC_INLINE Row row(RowIndex index) const {
     const auto kl = fetch_fields<KlSaved>(saved, index);
     // If either side has no softmax, neither has a gradient.
-    const Real grad = row_factor(upstream, index, temperature.inverse_temperature) * kl.row_status +
-                      (kl.sum_p + kl.sum_q) * 0.0f;
+    const Real grad =
+        row_factor(upstream, index, temperature.inverse_temperature) + (kl.sum_p + kl.sum_q) * 0.0f;
     return {masked_row(mask, index), kl.max_p, kl.max_q, grad / kl.sum_p, grad / kl.sum_q, kl.mean_gap};
   }
 

@@ -28,7 +28,7 @@ struct KlState {
 };
 
 struct KlSaved {
-  Real max_p, sum_p, max_q, sum_q;  // a sum is NaN where that side has no softmax
+  Real max_p, sum_p, max_q, sum_q;  // a sum is NaN where that side has no softmax, or after a fault
   Real mean_gap, row_status;
 };
 

@@ -20,7 +20,7 @@ def test_a_struct_is_read_with_its_padding_its_arrays_and_its_parts():
         "grad_loss": 8,
     }
     strides = structs.read("job.h", "Layout").fields[-1]
-    assert (strides.count, strides.size, strides.nested.name) == (5, 80, "Strides")
+    assert (strides.length, strides.size, strides.nested.name) == (5, 80, "Strides")
 
 
 @pytest.mark.parametrize(

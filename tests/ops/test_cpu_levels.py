@@ -22,5 +22,5 @@ def test_a_lower_level_is_as_accurate(capability, tmp_path):
     }
     finished = run_launcher([sys.executable, "-m", "pytest", "-q", *CHOSEN], env=choices)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    built = {library.parent.name.rpartition("-")[0] for library in tmp_path.rglob("*.so")}
+    built = {library.parents[1].name for library in tmp_path.rglob("*.so")}
     assert built == {LEVELS[capability]}

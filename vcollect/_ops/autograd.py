@@ -50,7 +50,7 @@ def apply(
     """
     if mode is not None and mode.untraced:
         # `Function.apply` itself only adds support for transforms, in a tenth of the time of a small call.
-        run = super(torch.autograd.Function, function).apply if mode.recorded else without_gradient
+        run = super(torch.autograd.Function, function).apply if mode.recorded else without_gradient  # type: ignore[misc]
         return run(*inputs, *options)  # type: ignore[misc]
     recorded = without_gradient is None or is_recorded(*inputs)
     if _tracing.in_transform() or _tracing.in_forward_ad():

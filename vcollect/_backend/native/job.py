@@ -124,7 +124,7 @@ def source(variant: Variant, traversal_header: str, plan: str, function: Sequenc
 def _leaves(params: Struct, start: int = 0) -> Iterator[tuple[int, Field]]:
     """The fields that a call names, with their offsets. Those of a nested struct go by their own names."""
     for field in params.fields:
-        assert field.count is None
+        assert field.length is None
         if field.nested and field.type not in _ARGUMENT_KINDS:
             yield from _leaves(field.nested, start + field.offset)
         else:

@@ -25,7 +25,7 @@ class Field(NamedTuple):
     offset: int
     size: int
     """In bytes, of one element."""
-    count: int | None
+    length: int | None
     """The length of an array."""
     code: str | None
     """How `struct` packs a number or an address."""
@@ -43,8 +43,8 @@ class Struct(NamedTuple):
         packed = bytearray(self.size)
         for field in self.fields:
             value = getattr(values, field.name)
-            for index, item in enumerate([value] if field.count is None else value):
-                assert index < (field.count or 1)
+            for index, item in enumerate([value] if field.length is None else value):
+                assert index < (field.length or 1)
                 data = field.nested.pack(item) if field.nested else struct.pack(f"={field.code}", item)
                 start = field.offset + index * field.size
                 packed[start : start + field.size] = data
@@ -76,10 +76,10 @@ def read(header: str, name: str) -> Struct:
         nested = None if code else read(header, type_name)
         size = nested.size if nested else struct.calcsize(f"={code}")
         alignment = nested.alignment if nested else size
-        for field, length in _NAME.findall(declaration["names"]):
-            count = constant(header, length) if length else None
-            fields.append(Field(field, type_name, round_up(end, alignment), size, count, code, nested))
-            end, widest = fields[-1].offset + size * (count or 1), max(widest, alignment)
+        for field, bound in _NAME.findall(declaration["names"]):
+            length = constant(header, bound) if bound else None
+            fields.append(Field(field, type_name, round_up(end, alignment), size, length, code, nested))
+            end, widest = fields[-1].offset + size * (length or 1), max(widest, alignment)
     return Struct(name, tuple(fields), round_up(max(end, 1), widest), widest)
 
 

@@ -76,10 +76,9 @@ def _run_map(request: Map, inputs: Tensors, params: Params) -> list[torch.Tensor
     if request.transform is None:
         results = formula(rows, named)
     else:
-        rows, derivatives = zip(
-            *[getattr(transforms, request.transform)(x, named) for x in rows], strict=True
-        )  # type: ignore[assignment]
-        results = list(map(weigh, formula(rows, named), derivatives))
+        transformed = [getattr(transforms, request.transform)(x, named) for x in rows]
+        grads = formula([x for x, _ in transformed], named)
+        results = [weigh(grad, derivative) for grad, (_, derivative) in zip(grads, transformed, strict=True)]
     for output, result in zip(outputs, results, strict=True):
         if output is not None:
             reordered = _reduced_last(_without_padding(output, request), request.dims)

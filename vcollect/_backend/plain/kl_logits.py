@@ -35,7 +35,8 @@ def finish(state: Fields, params: Named) -> Fields:
 
 def save(state: Fields, status: torch.Tensor) -> Fields:
     max_p, sum_p, max_q, sum_q, *_ = state
-    return max_p, max_sum.normaliser(sum_p), max_q, max_sum.normaliser(sum_q), _mean_gap(state), status
+    kept = loss.if_row_counts(status, max_sum.normaliser(sum_p), max_sum.normaliser(sum_q), _mean_gap(state))
+    return max_p, kept[0], max_q, kept[1], kept[2], status
 
 
 def gradient(inputs: Fields, params: Named) -> Fields:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -67,7 +67,7 @@ def _forward(
     return tuple([values.detach() for values in results["values"].unbind()]), kept
 
 
-def _plan_gradient(untraced: bool, *arguments: Any) -> backend.Planned | bool:
+def _plan_gradient(untraced: bool, *arguments: Any) -> backend.Planned | Literal[False]:
     """The pass for tensors that need no care from `run_backward`. For any others it gives False."""
     *tensors, request, saved_as = arguments
     saved = tensors[: len(saved_as)]
