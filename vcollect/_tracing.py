@@ -13,6 +13,7 @@ ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 _UNWATCHED_TYPES = frozenset((*ORDINARY_TYPES, int, float, bool, type(None)))
 _FUNCTIONALIZE = torch._C._functorch.TransformType.Functionalize
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 # Every call asks these, and looking them up would take as long as asking.
@@ -58,8 +59,8 @@ def loses_backward() -> bool:
 
 
 def in_export() -> bool:
-    # The flag itself, since under torch.compile some releases take `is_exporting()` to be true.
-    return torch.compiler._is_exporting_flag
+    # A torch with this flag may take `is_exporting()` to be true under torch.compile as well.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def in_forward_ad() -> bool:

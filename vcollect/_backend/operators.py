@@ -13,7 +13,7 @@ from vcollect._backend import eager
 from vcollect._backend.passes import TYPE_NAMES, Params, Tensors
 from vcollect._backend.requests import Map, Reduction, allocate_outputs, allocate_results
 
-_DTYPES = (None, *TYPE_NAMES, torch.float64)
+DTYPES = (None, *TYPE_NAMES, torch.float64)
 """A schema has no lists of optional dtypes either, so those cross as their positions here."""
 
 
@@ -23,7 +23,7 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
         wanted = " ".join(request.results), request.dtype, request.merges
         results = torch.ops.vcollect.run_reduction(*common, *wanted, *_flatten(params))
         return {name: results[index] for index, name in enumerate(request.results)}
-    codes = [_DTYPES.index(dtype) for dtype in request.dtypes]
+    codes = [DTYPES.index(dtype) for dtype in request.dtypes]
     outputs = list(torch.ops.vcollect.run_map(*common, codes, request.width, *_flatten(params)))
     return [None if dtype is None else outputs.pop(0) for dtype in request.dtypes]
 
@@ -65,7 +65,7 @@ def _map(
     width: int | None,
     *params: Any,
 ) -> tuple[Map, Tensors, Params]:
-    request = Map(name, tuple(dims), tuple(_DTYPES[code] for code in codes), transform, width)
+    request = Map(name, tuple(dims), tuple(DTYPES[code] for code in codes), transform, width)
     return request, tuple(inputs), _params(*params)
 
 
