@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGE, PLUGIN = ROOT / "vcollect", ROOT / "pytest_vcollect"
-SHARED = {"_environment", "_tracing", "_warnings"}
+SHARED = {"_tracing", "_warnings"}
 MAY_IMPORT = {
     "_catalog": {"everything"},  # `import vcollect`: it describes the public functions
     "_ops": {"_ranks", "_backend"},

@@ -23,6 +23,11 @@ _in_jit_trace = torch._C._is_tracing
 _in_transform = torch._C._are_functorch_transforms_active
 _has_key = torch._C._dispatch_tls_is_dispatch_key_included
 
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+"""Whether the running backward may be run again, as after `retain_graph=True`."""
+assert_layout = torch._C._dynamo.guards.assert_size_stride  # type: ignore[attr-defined]
+"""Raises AssertionError unless a tensor has these sizes and strides, faster than either can be read."""
+
 
 def is_watched() -> bool:
     """Whether a tracer, a mode or a transform has to see each operator, which raw pointers would hide."""
@@ -71,11 +76,6 @@ def in_forward_ad() -> bool:
 def in_transform() -> bool:
     """Whether a transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
-
-
-def keeps_graph() -> bool:
-    """Whether the running backward may be run again, as after `retain_graph=True`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def in_jit_trace() -> bool:

@@ -117,7 +117,9 @@ def test_what_is_unsupported_raises_an_error_of_ours(operation):
     first, *rest = (x.detach() for x in operation.inputs())
     if "lse" in operation.names and rest:
         rest[0].requires_grad_()
-    for run in UNSUPPORTED.values():
+    for name, run in UNSUPPORTED.items():
+        if name == "jit.trace" and not hasattr(torch.jit, "trace"):
+            continue
         with pytest.raises(NotImplementedError, match="vcollect does not support"):
             run(lambda x: operation(x, *rest)[0].sum(), first.clone())
 

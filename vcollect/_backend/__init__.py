@@ -64,19 +64,24 @@ def merge(
 
 
 class Planned(NamedTuple):
-    """A request that an operation keeps in its own plan. `run` takes the inputs and the parameters."""
+    """A request that an operation keeps in its own plan."""
 
     request: Reduction | Map
     run: Callable[[Tensors, Params], Any]
+    """It takes the inputs, and the parameters that are not among the plan's constants."""
 
 
-def plan(request: Reduction | Map, inputs: Tensors | None) -> Planned:
+def plan(request: Reduction | Map, inputs: Tensors | None, constants: Params) -> Planned:
     """Plans a request for untraced calls whose inputs have the `plans.key_of` these, or for None, for any.
 
     The former have to give, as parameters, only ordinary tensors that are readable and contiguous.
     """
-    found = None if inputs is None else native.plan(request, inputs)
-    return Planned(request, functools.partial(run, request) if found is None else found.run)
+    found = None if inputs is None else native.plan(request, inputs, constants)
+    return Planned(request, functools.partial(_run_with, request, constants) if found is None else found.run)
+
+
+def _run_with(request: Reduction | Map, constants: Params, inputs: Tensors, params: Params) -> Any:
+    return run(request, inputs, {**constants, **params})
 
 
 def forget() -> None:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from vcollect import _warnings
+from vcollect._backend.environment import switches
 from vcollect._backend.memory import address
-from vcollect._environment import variable
 from vcollect._tracing import ORDINARY_TYPES
 
 CAPACITY = 4096
@@ -30,7 +30,7 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool =
 
     There is no key if a kernel cannot read one as it is, or if they have to be `ordinary` and one is not.
     """
-    key: tuple[object, ...] = (options, variable(b"VCOLLECT_BACKEND"))
+    key: tuple[object, ...] = (options, switches())
     for x in tensors:
         if x is None:
             key += (None,)

@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
+import os
 
 import torch
 
 from vcollect import _build
 from vcollect._backend import driver
-from vcollect._environment import variable
 from vcollect._warnings import FallbackWarning, warn_once
 
 _fell_back: set[str] = set()
@@ -15,7 +15,7 @@ _fell_back: set[str] = set()
 
 def setting() -> str | None:
     """The value of VCOLLECT_BACKEND."""
-    return variable(b"VCOLLECT_BACKEND")
+    return os.environ.get("VCOLLECT_BACKEND")
 
 
 def is_native(device: torch.device, choice: str | None) -> bool:

@@ -37,6 +37,9 @@ class Mode(NamedTuple):
     """Whether autograd has to."""
 
 
+UNOBSERVED = Mode(untraced=True, recorded=False)
+
+
 def apply(
     function: type[torch.autograd.Function],
     inputs: Sequence[torch.Tensor | None],
@@ -78,14 +81,14 @@ def _refuse_transforms(recorded: bool, inputs: Sequence[torch.Tensor | None]) ->
         )
 
 
-def save(ctx: Any, *tensors: torch.Tensor | None, saved_as: SavedAs | None = None) -> None:
-    """`ctx.save_for_backward`, for a backward that is `first_order`. A plan may know `saved_as` already."""
-    if saved_as is None and torch.compiler.is_compiling():
+def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
+    """`ctx.save_for_backward`, for a backward that is `first_order`."""
+    if torch.compiler.is_compiling():
         ctx.save_for_backward(*tensors)
         return
     # A teacher or a rollout often runs under inference mode, whose tensors autograd does not keep.
     ctx.save_for_backward(*[x.clone() if x is not None and x.is_inference() else x for x in tensors])
-    ctx.saved_as = saved_as or types_of(tensors)
+    ctx.saved_as = types_of(tensors)
 
 
 def types_of(tensors: Sequence[torch.Tensor | None]) -> SavedAs:

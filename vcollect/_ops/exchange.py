@@ -7,15 +7,15 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect import _tracing
-from vcollect._ranks import collectives
+from vcollect._ranks import checks, collectives
 
 GATHER_LIMIT = 1 << 18
 """The most floats that a rank gathers in one step. Past that, bytes cost more than a second collective."""
 
 
-def raises_on_data(like: torch.Tensor, checking: bool) -> bool:
+def raises_on_data(like: torch.Tensor) -> bool:
     """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU."""
-    return (checking or like.device.type == "cpu") and not _tracing.is_traced(like)
+    return (checks.active() or like.device.type == "cpu") and not _tracing.is_traced(like)
 
 
 def is_large(state: torch.Tensor, group: ProcessGroup) -> bool:

@@ -12,7 +12,7 @@ from vcollect._ranks.columns import Coverage
 from vcollect._ranks.sharding import Sharding, resolve
 
 from . import arguments, dtensors, planning
-from .autograd import apply, first_order, save
+from .autograd import UNOBSERVED, apply, first_order, save
 from .exchange import raises_on_data
 from .kl_div_plan import Plan, facts, make_plan, restore_padding, views
 
@@ -59,13 +59,12 @@ def kl_div(
     inputs, options = (input, target), (reduction, log_target, log_input, placement)
     if sharding is None:
         plan = planning.find(make_plan, inputs, options)
+        if plan.mode == UNOBSERVED and not plan.needs_views and reduction != "none":
+            return plan.read.run(inputs, {})["values"]
     else:
         plan = planning.find_agreed("kl_div", mesh, make_plan, inputs, options, facts, *inputs, placement)
-    if sharding is None and not plan.needs_views:
-        return apply(_KlDiv, inputs, (plan, mesh), _without_gradient, plan.mode)
-    return restore_padding(
-        apply(_KlDiv, views(*inputs, plan, mesh[0]), (plan, mesh), _without_gradient, plan.mode), plan
-    )
+    value = apply(_KlDiv, views(*inputs, plan, mesh[0]), (plan, mesh), _without_gradient, plan.mode)
+    return restore_padding(value, plan)
 
 
 def sum_across(
@@ -78,7 +77,7 @@ def sum_across(
     sums = total.new_zeros(2 + slots, dtype=torch.float64)
     sums[0] = total
     sums[1].fill_(plan.divisor)
-    fault, raises = None, slots and (may_wait or raises_on_data(total, checks.active()))
+    fault, raises = None, slots and (may_wait or raises_on_data(total))
     if vocab is not None:
         sums[2].fill_(plan.rows)
         if columns is not None:
@@ -114,7 +113,7 @@ def _forward(
     input: torch.Tensor, target: torch.Tensor, plan: Plan, mesh: Mesh
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The value, and the divisor if only the device knows it."""
-    results = plan.read.run((input, target), plan.params)
+    results = plan.read.run((input, target), {})
     if plan.reduction == "none":
         covered = check_coverage(plan, mesh, input.device)
         return results[0] if covered is None else results[0].mul_(covered), covered

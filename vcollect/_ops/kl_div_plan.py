@@ -64,6 +64,7 @@ def make_plan(
         divisor = 0  # every rank of `vocab` holds the same rows, so only the first counts them
     is_split = placement.vocab_ranks > 1 or placement.batch_ranks > 1
     scale, dtype = gradient_scale(placement), backend.state_dtype(input.dtype, target.dtype)
+    params = {"log_input": log_input, "log_target": log_target, "term_divisor": 1 if is_split else divisor}
     return Plan(
         reduction,
         dtype,
@@ -73,8 +74,10 @@ def make_plan(
         0 if columns is None else given_shapes[0][-1] - columns.width,
         math.prod(input.shape[:-1]),
         given_shapes[0] != input.shape or given_shapes[1] != input.shape,
-        backend.plan(request_for(reduction, dtype, input.ndim), (input, target) if untraced else None),
-        {"log_input": log_input, "log_target": log_target, "term_divisor": 1 if is_split else divisor},
+        backend.plan(
+            request_for(reduction, dtype, input.ndim), (input, target) if untraced else None, params
+        ),
+        params,
         Mode(untraced, is_recorded(input, target)),
     )
 

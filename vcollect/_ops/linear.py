@@ -147,8 +147,8 @@ def _run(
         plan = loss_plan.check(
             describe(dtype), shapes, hidden, dtype, labels, mask, reduction, denominator, placement
         )
-        reads = loss_plan.plan_reads(plan.loss, 2, None, ("values", "row_status", "saved"), placement)
-        plan = plan._replace(reads=reads, raises_on_data=raises_on_data(hidden, checks.active()))
+        reads = loss_plan.plan_reads(plan, 2, None, ("values", "row_status", "saved"), placement)
+        plan = plan._replace(reads=reads, raises_on_data=raises_on_data(hidden))
         return plan, layers, _chunk_size(chunk_size, layers, plan.columns.vocab_size, mesh[0])
 
     def facts(found: tuple[LossPlan, list[Layer], int]) -> list[checks.Facts]:

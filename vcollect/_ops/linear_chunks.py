@@ -109,7 +109,7 @@ class _Gradients:
         grad_hidden, grad_weight, grad_bias = self.totals
         needed = [each == index for each in range(len(chunk.logits))]
         request = gradient_request(plan, [x.dtype for x in chunk.logits], 2, needed, overwrite=True)
-        params = {**chunk.params, **params, "needs_grad_p": needed[0]}
+        params = {"divisor": None, **chunk.params, **params, "needs_grad_p": needed[0]}
         grad = backend.run(request, tuple(chunk.logits), params)[index]
         first, width = chunk.rows.start == 0, plan.columns.width
         # Padding and rows that do not count may hold NaN, which a gradient of 0 would not cancel.

@@ -11,7 +11,7 @@ from vcollect._ranks import checks, groups
 from vcollect._ranks.groups import Group
 
 from . import arguments, dtensors, planning
-from .autograd import Mode, apply, first_order, is_recorded, per_row, save
+from .autograd import UNOBSERVED, Mode, apply, first_order, is_recorded, per_row, save
 from .exchange import merge_across
 
 
@@ -91,7 +91,7 @@ def plan_read(
     wide = torch.float64 if dtype is torch.float64 else floating
     dtype, input_dtype = dtype or wide, None if wide is x.dtype else wide
     request = backend.Reduction("logsumexp", dims, ("state",) if is_split else results, dtype)
-    read = backend.plan(request, (x,) if untraced and input_dtype is None else None)
+    read = backend.plan(request, (x,) if untraced and input_dtype is None else None, base_params())
     return Plan(dims, input_dtype, dtype, read, results, base_params(), Mode(untraced, is_recorded(x)))
 
 
@@ -118,7 +118,7 @@ def facts(plan: Plan, x: torch.Tensor, dtype: torch.dtype | None) -> list[checks
 
 def read_rows(x: torch.Tensor, plan: Plan, group: ProcessGroup | None) -> backend.Results:
     """The plan's results over the whole rows."""
-    results = plan.read.run((x,), plan.params)
+    results = plan.read.run((x,), {})
     if group is None:
         return results
     return merge_across("logsumexp", results["state"], group, plan.params, plan.results, plan.dtype)
@@ -152,6 +152,8 @@ def _run(
     options = operation, dim, keepdim, dtype, group is not None, torch.get_default_dtype()
     if group is None:
         plan = planning.find(_make_plan, (x,), options)
+        if plan.mode == UNOBSERVED and plan.input_dtype is None and not keepdim:
+            return plan.read.run((x,), {})["values"]
     else:
         plan = planning.find_agreed(operation, (group,), _make_plan, (x,), options, facts, x, dtype)
     floats = x if plan.input_dtype is None else x.to(plan.input_dtype)

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from vcollect._backend import plans
+from vcollect import _backend as backend
+from vcollect._backend import memory, plans
+from vcollect._ops.autograd import save, types_of
 from vcollect._ranks import checks
 from vcollect._ranks.headers import Facts, Mesh
-from vcollect._tracing import in_forward_ad, is_watched
+from vcollect._tracing import ORDINARY_TYPES, assert_layout, in_forward_ad, is_watched
 
 Plan = TypeVar("Plan")
 
@@ -17,7 +19,7 @@ Plan = TypeVar("Plan")
 def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
     """`make(untraced, *tensors, *options)`, which checks the arguments, or what it returned for a like call.
 
-    `make` may depend only on the options, on the grad mode, and on what `plans.key_of` notes of the tensors.
+    `make` may depend only on the options, the grad mode, `checks.active()`, and what `plans.key_of` notes.
     `untraced` tells it that the plan will serve only calls which no tracer, mode or subclass has to see.
     Plans outlive process groups, so neither they nor the options may hold one.
     """
@@ -25,7 +27,11 @@ def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any
     if not is_watched() and not in_forward_ad():
         try:
             # With the types, since 1, 1.0 and True are equal, but not all are valid.
-            key = plans.key_of((make, torch.is_grad_enabled(), options, *map(type, options)), tensors, True)
+            key = plans.key_of(
+                (make, torch.is_grad_enabled(), checks.in_checked_block(), options, *map(type, options)),
+                tensors,
+                True,
+            )
             plan = plans.find(key)
         except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides or memory
             key = None
@@ -52,3 +58,58 @@ def find_agreed(
     return checks.validate(
         operation, mesh, tensors[0], lambda: find(make, tensors, options), lambda plan: facts(plan, *more)
     )
+
+
+class PlannedBackward:
+    """A backward of one pass, for as long as autograd gives back the very tensors that forward has saved.
+
+    It is so unless a hook or an assignment to `.data` has come between, and telling that takes less time than
+    finding a plan. Any other backward goes through `autograd.run_backward`.
+    """
+
+    def __init__(self, request: backend.Map, saved: backend.Tensors, constants: backend.Params) -> None:
+        """`saved` are like the tensors that each call will save."""
+        self._layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in saved]
+        self._saved_as, self._plan = (
+            types_of(saved),
+            functools.partial(backend.plan, request, constants=constants),
+        )
+        self.run: Callable[..., Any] = self._plan_and_run
+
+    def save(self, ctx: Any, tensors: backend.Tensors) -> None:
+        """In place of `autograd.save`."""
+        ctx.addresses = addresses = []
+        for x in tensors:
+            if x.is_inference():
+                ctx.addresses = None
+                save(ctx, *tensors)
+                return
+            addresses.append(x.data_ptr())
+        ctx.saved_as = self._saved_as
+        ctx.save_for_backward(*tensors)
+
+    def applies(self, ctx: Any, saved: backend.Tensors, upstream: backend.Tensors) -> bool:
+        """Whether `run` may be given the saved tensors, and parameters made of the upstream gradients."""
+        if ctx.addresses is None or torch.is_grad_enabled() or is_watched():
+            return False
+        try:
+            for x, address, (shape, strides, dtype) in zip(saved, ctx.addresses, self._layouts):  # noqa: B905
+                if (
+                    type(x) not in ORDINARY_TYPES
+                    or x.data_ptr() != address
+                    or x.dtype is not dtype
+                    or x.is_neg()
+                ):
+                    return False
+                assert_layout(x, shape, strides)
+            for x in upstream:
+                if type(x) is not torch.Tensor or memory.address(x) is None:
+                    return False
+        except (AssertionError, RuntimeError):  # another layout, or a tensor with no strides or memory
+            return False
+        return True
+
+    def _plan_and_run(self, inputs: backend.Tensors, params: backend.Params) -> Any:
+        """Only now, so that a loss that is never differentiated builds no kernel for that."""
+        self.run = self._plan(inputs).run
+        return self.run(inputs, params)

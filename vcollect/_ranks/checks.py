@@ -10,13 +10,13 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _tracing
-from vcollect._environment import variable
 from vcollect._ranks.headers import SHARED_ERRORS, Facts, Mesh, all_equal, exchange
 from vcollect._warnings import ShardingWarning, warn_once
 
 T = TypeVar("T")
 
 _checking = contextvars.ContextVar("vcollect_checking", default=False)
+in_checked_block = _checking.get
 # torch.compile cannot see a context variable, but it does guard on this list: one entry for each open block.
 _open_blocks: list[None] = []
 
@@ -40,13 +40,15 @@ def checked() -> Iterator[None]:
 
 def active() -> bool:
     """Whether checks are on."""
-    if torch.compiler.is_dynamo_compiling():
-        if os.environ.get("VCOLLECT_CHECK", "0") in ("", "0") and not len(_open_blocks):
-            return False
-    elif variable(b"VCOLLECT_CHECK") in (None, "", "0") and not _checking.get():
-        return False
+    everywhere = os.environ.get("VCOLLECT_CHECK", "0") not in ("", "0")
     if torch.compiler.is_compiling():
-        raise RuntimeError("vcollect.checked() waits for the device, so it cannot run under torch.compile")
+        if everywhere or len(_open_blocks):
+            raise RuntimeError(
+                "vcollect.checked() waits for the device, so it cannot run under torch.compile"
+            )
+        return False
+    if not (everywhere or in_checked_block()):
+        return False
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "vcollect.checked() waits for the device, so it cannot run in a CUDA graph capture"

@@ -4,27 +4,26 @@
 parameters. The plans here add the tensors that are written.
 """
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
 from vcollect._backend import selection
 from vcollect._backend.native import cpu, cuda, job, torch_private, work
-from vcollect._backend.native.work import Work
 from vcollect._backend.passes import Params, Tensors
 from vcollect._backend.requests import Map, Reduction, Results, zero_padding
 
-_address = torch.Tensor.data_ptr
-
 
 class Executor(Protocol):
-    def run(self, addresses: list[int], param_values: Sequence[Any]) -> None:
-        """Runs the work, or on CUDA queues it. The addresses are of its tensors and then of its results."""
+    def run(self, arguments: list[Any]) -> None:
+        """Adds the workspace to a list of `job.Arguments`, and runs the work, or on CUDA queues it."""
 
 
-def plan(request: Reduction | Map, inputs: Tensors) -> "ReductionPlan | MapPlan | None":
-    """The plan for readable tensors like these, with its kernels loaded. None if plain torch must serve."""
+def plan(request: Reduction | Map, inputs: Tensors, constants: Params) -> "ReductionPlan | MapPlan | None":
+    """The plan for readable tensors like these, with its kernels loaded. None if plain torch must serve.
+
+    Its calls give only the parameters that are not among the `constants`.
+    """
     device = inputs[0].device
     if not selection.is_native(device, selection.setting()):
         return None
@@ -38,21 +37,21 @@ def plan(request: Reduction | Map, inputs: Tensors) -> "ReductionPlan | MapPlan 
         if executor is None:
             return None
     kind = MapPlan if isinstance(request, Map) else ReductionPlan
-    return kind(request, todo, allocations, executor, device)
+    return kind(request, job.Arguments(todo, constants), allocations, executor, device)
 
 
 class _Plan:
     def __init__(
         self,
         request: Any,
-        todo: Work,
+        arguments: job.Arguments,
         allocations: work.Allocations,
         executor: Executor | None,
         device: torch.device,
     ) -> None:
         """There is no executor for tensors that leave nothing to do."""
         self._request, self._allocations = request, allocations
-        self._executor, self._param_values = executor, job.param_packer(todo.variant).values
+        self._executor, self._new_arguments = executor, arguments.new
         self._gpu = device.index if device.type == "cuda" else None
         self._empty = torch_private.empty_cpu if self._gpu is None else torch_private.empty_cuda
 
@@ -69,13 +68,17 @@ class ReductionPlan(_Plan):
     def run(self, inputs: Tensors, params: Params) -> Results:
         if self._gpu is not None and self._gpu != torch_private.cuda_device():
             return self._run_on_own_gpu(inputs, params)
-        results, addresses = {}, [*map(_address, inputs)]
+        results, arguments, index = {}, self._new_arguments(params), 0
+        for x in inputs:
+            arguments[index] = x.data_ptr()
+            index += 1
         for name, allocation in self._allocations:
-            results[name] = result = self._empty(*allocation)
-            addresses.append(result.data_ptr())
+            results[name] = x = self._empty(*allocation)
+            arguments[index] = x.data_ptr()
+            index += 1
         if self._executor is None:  # no rows
             return {name: x.fill_(name == "divisor") for name, x in results.items()}
-        self._executor.run(addresses, self._param_values(params))
+        self._executor.run(arguments)
         return results
 
 
@@ -84,12 +87,16 @@ class MapPlan(_Plan):
         if self._gpu is not None and self._gpu != torch_private.cuda_device():
             return self._run_on_own_gpu(inputs, params)
         outputs: list[torch.Tensor | None] = [None] * len(self._request.dtypes)
-        addresses = [*map(_address, inputs)]
-        for index, allocation in self._allocations:
-            outputs[index] = output = inputs[index] if self._request.overwrite else self._empty(*allocation)
-            addresses.append(output.data_ptr())
+        arguments, index = self._new_arguments(params), 0
+        for x in inputs:
+            arguments[index] = x.data_ptr()
+            index += 1
+        for position, allocation in self._allocations:
+            outputs[position] = x = inputs[position] if self._request.overwrite else self._empty(*allocation)
+            arguments[index] = x.data_ptr()
+            index += 1
         if self._request.width is not None:
             zero_padding(self._request, outputs)
         if self._executor is not None:
-            self._executor.run(addresses, self._param_values(params))
+            self._executor.run(arguments)
         return outputs

@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from vcollect._backend import selection
 from vcollect._backend.native import job, structs, torch_private
+from vcollect._backend.native.source import source_of
 from vcollect._backend.native.variants import Variant
 from vcollect._backend.native.work import Work
 from vcollect._build import Unit
@@ -38,7 +38,7 @@ def unit(variant: Variant, merges: bool = False) -> Unit:
     call = "run_merge" if merges else f"run_{'map' if variant.spec.outputs else 'reduction'}<{columns}>"
     name = f"{variant.name}-merge" if merges else variant.label
     function = f"{EXPORT} void {selection.function_name(name)}(const KernelJob* job) {{ {call}(*job); }}"
-    return Unit(name, job.source(variant, _HEADER, "CpuPlan", [function]))
+    return Unit(name, source_of(variant, _HEADER, "CpuPlan", [function]))
 
 
 def load(built: Unit, device: torch.device) -> Any:
@@ -62,18 +62,14 @@ class _Executor:
         states = plan.splits * layout.lines * layout.columns
         self._state_floats = states * work.variant.spec.state_fields if states > layout.rows else 0
         self._scratch_floats = self._state_floats + (2 * layout.rows if work.wants_totals else 0)
-        packed_plan = structs.read(_HEADER, "CpuPlan").pack(plan)
-        self._job = job.JobPacker(
-            work.variant, work.present, work.results, work.value_dtype, layout, packed_plan
-        )
-        self._function = function
+        self._job = job.Packer(work, structs.read(_HEADER, "CpuPlan").pack(plan))
+        self._function, self._workspace = function, job.executor_slice(work)
 
-    def run(self, addresses: list[int], param_values: Sequence[Any]) -> None:
-        packer, part_states = self._job, 0
+    def run(self, arguments: list[Any]) -> None:
+        part_states = 0
         if self._scratch_floats:
             scratch = torch_private.empty_cpu((self._scratch_floats,), (1,), torch.float32)
             part_states = scratch.data_ptr()
-        workspace = part_states, part_states + 4 * self._state_floats, 0, torch.get_num_threads()
-        self._function(
-            packer.pack(*addresses, packer.value_type, *workspace, packer.constants, *param_values)
-        )
+        totals, threads = part_states + 4 * self._state_floats, torch.get_num_threads()
+        arguments[self._workspace] = part_states, totals, 0, threads, self._job.layout_and_plan
+        self._function(self._job.pack(*arguments))

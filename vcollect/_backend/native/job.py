@@ -1,127 +1,119 @@
-"""Packs the `Job` of kernels/job.h, and writes the source of a kernel that takes one."""
+"""Packs the `Job` of kernels/job.h."""
 
-import functools
-import operator
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from vcollect._backend.layout import Layout
 from vcollect._backend.native import structs
 from vcollect._backend.native.structs import Field, Struct, round_up
 from vcollect._backend.native.variants import Variant
+from vcollect._backend.native.work import Work
 from vcollect._backend.passes import Params
 
 _VALUE_TYPES = {torch.float32: "kFloat32", torch.bfloat16: "kBfloat16", torch.float16: "kFloat16"}
 _ARGUMENT_KINDS = ("Scalar", "PerRow")
-_ALIGNMENT = 8  # of each member of a Job
+MEMBER_ALIGNMENT = 8
 
 
 def declared(name: str) -> Struct:
     return structs.read("job.h", name)
 
 
-def fits(layout: Layout) -> bool:
-    """Whether a Job has room for so many dimensions."""
-    return layout.ndim <= structs.constant("job.h", "kMaxDims")
+class Arguments:
+    """The values that a Job is packed from, as one list, which each call copies and completes.
 
+    In order: the addresses of the tensors and of the results, `value_type`, the fields of the workspace, a
+    packer's `layout_and_plan`, and the parameters.
+    """
 
-def in_job_order(results: Sequence[str]) -> list[str]:
-    return [field.name for field in declared("Results").fields if field.name in results]
+    def __init__(self, work: Work, constants: Params) -> None:
+        """`constants` are the parameters that no call gives."""
+        value_type = structs.constant("job.h", _VALUE_TYPES[work.value_dtype])
+        self._template: list[Any] = [
+            *[0] * (sum(work.present) + len(work.results)),
+            value_type,
+            0,
+            0,
+            0,
+            0,
+            b"",
+        ]
+        entries = []
+        for _, field in _param_fields(work.variant):
+            entries.append((len(self._template), field.name, _kind(field)))
+            self._template += [0] * len(_slots(0, field))
+        self._open = [entry for entry in entries if entry[1] in constants]
+        self._template = self.new(constants)
+        self._open = [entry for entry in entries if entry[1] not in constants]
 
-
-class ParamPacker:
-    """Takes a pass's parameters out of a call's, as numbers. Tensors have to be contiguous."""
-
-    def __init__(self, variant: Variant) -> None:
-        names: list[str] = []
-        self._tensors: list[tuple[int, str]] = []
-        self.format = ""
-        for params in variant.param_structs:
-            slots: list[tuple[int, str | None]] = []
-            for offset, field in _leaves(params):
-                parts = field.nested.fields if field.nested else (field._replace(offset=0),)
-                if parts[0].code == "Q":
-                    self._tensors.append((len(names), field.type.partition("<")[0]))
-                names += [field.name] * len(parts)
-                slots += [(offset + part.offset, part.code) for part in parts]
-            self.format += _format(slots, params.size)
-        # An itemgetter of fewer than two names gives no tuple.
-        self._take: Callable[[Params], Any] = (
-            operator.itemgetter(*names) if names[1:] else lambda params: [params[name] for name in names]
-        )
-        self.values = self._with_addresses if self._tensors else self._take
-        """Gives what `format` packs."""
-
-    def _with_addresses(self, params: Params) -> list[Any]:
-        values = list(self._take(params))
-        for index, kind in self._tensors:
-            x = values[index]
-            if kind == "PerRow":
-                values[index : index + 2] = x.data_ptr(), x.numel() > 1
-            elif kind == "Scalar":
-                values[index : index + 2] = (0, x) if isinstance(x, (float, int)) else (x.data_ptr(), 0)
+    def new(self, params: Params) -> list[Any]:
+        """A list with the parameters that are still open. Tensors among them have to be contiguous."""
+        values = self._template.copy()
+        for index, name, kind in self._open:
+            x = params[name]
+            if kind == "pointer":
+                values[index] = x.data_ptr()
+            elif kind == "Optional":
+                values[index] = 0 if x is None else x.data_ptr()
+            elif kind == "PerRow":
+                values[index], values[index + 1] = x.data_ptr(), x.numel() > 1
+            elif kind == "number":
+                values[index] = x
+            elif isinstance(x, torch.Tensor):  # for a Scalar
+                values[index] = x.data_ptr()
             else:
-                values[index] = 0 if x is None and kind == "Optional" else x.data_ptr()
+                values[index + 1] = x
         return values
 
 
-param_packer = functools.cache(ParamPacker)
+class Packer:
+    """Turns a list of `Arguments` into the Job of one launch."""
 
-
-class JobPacker:
-    """Packs the jobs of one launch. All but the addresses and the parameters is packed once, here.
-
-    `pack` takes the addresses of the `present` tensors and of the `results`, then `value_type`, the fields of
-    the workspace, `constants`, and the values of the parameters.
-    """
-
-    def __init__(
-        self,
-        variant: Variant,
-        present: Sequence[bool],
-        results: Sequence[str],
-        value_dtype: torch.dtype,
-        layout: Layout,
-        plan: bytes,
-    ) -> None:
-        self.value_type = structs.constant("job.h", _VALUE_TYPES[value_dtype])
-        self.constants = declared("Layout").pack(layout) + plan
-        addresses = [(8 * index, "Q") for index, is_present in enumerate(present) if is_present]
+    def __init__(self, work: Work, plan: bytes) -> None:
+        self.layout_and_plan = declared("Layout").pack(work.layout) + plan
+        addresses = [(8 * index, "Q") for index, is_present in enumerate(work.present) if is_present]
+        params = [slot for offset, field in _param_fields(work.variant) for slot in _slots(offset, field)]
         self.pack = struct.Struct(
             "="
             + _format(addresses, declared("Tensors").size)
-            + _format_of("Results", [*results, "value_type"])
+            + _format_of("Results", [*work.results, "value_type"])
             + _format_of("Workspace", ["part_states", "partial_totals", "counters", "threads"])
-            + f"{round_up(len(self.constants), _ALIGNMENT)}s"
-            + param_packer(variant).format
+            + f"{round_up(len(self.layout_and_plan), MEMBER_ALIGNMENT)}s"
+            + _format(
+                params, sum(round_up(each.size, MEMBER_ALIGNMENT) for each in work.variant.param_structs)
+            )
         ).pack
 
 
-def source(variant: Variant, traversal_header: str, plan: str, function: Sequence[str]) -> str:
-    """A translation unit. The lines of `function` can use the types `Pass` and `KernelJob`."""
-    members = map(declared, ("Tensors", "Results", "Workspace", "Layout"))
-    every = [*members, structs.read(traversal_header, plan), *variant.param_structs]
-    size = sum(round_up(each.size, _ALIGNMENT) for each in every)
-    return "\n".join(
-        [
-            *[f'#include "{header}"' for header in (traversal_header, variant.header, "transforms.h")],
-            "namespace vc {",
-            *variant.definition(),
-            f"static_assert(__is_base_of({variant.param_structs[0].name}, Pass));",
-            f"using KernelJob = Job<Pass, {plan}>;",
-            f"static_assert(sizeof(KernelJob) == {size});",
-            *dict.fromkeys(line for each in every for line in each.assertions()),
-            *function,
-            "}",
-            "",
-        ]
-    )
+def executor_slice(work: Work) -> slice:
+    """Where in a list of `Arguments` the fields of the workspace are, and after them `layout_and_plan`."""
+    start = sum(work.present) + len(work.results) + 1
+    return slice(start, start + 5)
 
 
-def _leaves(params: Struct, start: int = 0) -> Iterator[tuple[int, Field]]:
+def _param_fields(variant: Variant) -> Iterator[tuple[int, Field]]:
+    start = 0
+    for params in variant.param_structs:
+        yield from _leaves(params, start)
+        start += round_up(params.size, MEMBER_ALIGNMENT)
+
+
+def _kind(field: Field) -> str:
+    if field.type.endswith("*"):
+        return "pointer"
+    return field.type.partition("<")[0] if field.nested or field.code == "Q" else "number"
+
+
+def _slots(offset: int, field: Field) -> list[tuple[int, str | None]]:
+    """The offset and the code of each value that a parameter is packed from."""
+    if field.nested is None:
+        return [(offset, field.code)]
+    return [(offset + part.offset, part.code) for part in field.nested.fields]
+
+
+def _leaves(params: Struct, start: int) -> Iterator[tuple[int, Field]]:
     """The fields that a call names, with their offsets. Those of a nested struct go by their own names."""
     for field in params.fields:
         assert field.length is None
@@ -142,4 +134,4 @@ def _format(slots: Sequence[tuple[int, str | None]], size: int) -> str:
     for offset, code in slots:
         parts.append(f"{offset - end}x{code}")
         end = offset + struct.calcsize(f"={code}")
-    return "".join(parts) + f"{round_up(size, _ALIGNMENT) - end}x"
+    return "".join(parts) + f"{round_up(size, MEMBER_ALIGNMENT) - end}x"

@@ -7,7 +7,7 @@ import torch
 
 from vcollect._backend import layout, plans
 from vcollect._backend.layout import Layout
-from vcollect._backend.native import job, variants
+from vcollect._backend.native import structs, variants
 from vcollect._backend.native.variants import Variant
 from vcollect._backend.passes import PASSES, TYPE_NAMES, Tensors
 from vcollect._backend.requests import Map, Reduction, result_types
@@ -49,10 +49,10 @@ def of_reduction(request: Reduction, inputs: Tensors) -> tuple[Work, Allocations
         strides = [x.stride() for x in inputs]
         described = layout.describe(first.shape, strides, request.dims, columns=PASSES[request.name].columns)
     value_dtype = request.dtype or torch.float32
-    if variant is None or value_dtype not in TYPE_NAMES or not job.fits(described):
+    if variant is None or value_dtype not in TYPE_NAMES or not _fits_a_job(described):
         return None
     assert value_dtype is torch.float32 or not variant.spec.saved_fields, "a loss is never narrower"
-    names = job.in_job_order(request.results)
+    names = [field.name for field in structs.read("job.h", "Results").fields if field.name in types]
     work = Work(variant, described, _addresses(inputs), tuple(names), value_dtype, request.merges)
     return work, [(name, _contiguous(*types[name])) for name in names]
 
@@ -71,9 +71,13 @@ def of_map(request: Map, inputs: Tensors) -> tuple[Work, Allocations] | None:
             outputs.append((index, (tuple(like.shape), strides[-1], dtype)))
     shape = inputs[0].shape if request.width is None else (*inputs[0].shape[:-1], request.width)
     described = layout.describe(shape, strides, request.dims, columns=PASSES[request.name].columns)
-    if variant is None or not job.fits(described):
+    if variant is None or not _fits_a_job(described):
         return None
     return Work(variant, described, tuple(addresses)), outputs
+
+
+def _fits_a_job(described: Layout) -> bool:
+    return described.ndim <= structs.constant("job.h", "kMaxDims")
 
 
 def _addresses(tensors: Tensors) -> tuple[int | None, ...]:

@@ -66,7 +66,7 @@ def compute(
         denominator = row_arguments.beside(denominator, logits[0])
         as_tensor, number = row_arguments.for_plan(denominator)
     tensors = logits[0], logits[1] if len(logits) > 1 else None, labels, mask, as_tensor
-    options = logit_names, reduction, number, placement, checks.active(), describe, *options
+    options = logit_names, reduction, number, placement, describe, *options
     if sharding is None:
         plan = planning.find(plan_for_logits, tensors, options)
     else:

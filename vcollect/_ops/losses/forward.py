@@ -1,7 +1,5 @@
 """The forward pass of a loss: for each of its passes, one read of the logits and one collective."""
 
-from typing import Any
-
 import torch
 
 from vcollect import _backend as backend
@@ -14,8 +12,8 @@ Rows = tuple[backend.Results, dict[str, torch.Tensor], Coverage | None]
 and the columns of each rank of `vocab` if they travelled."""
 
 
-def read_rows(call: Call, logits: backend.Tensors, params: dict[str, Any]) -> Rows:
-    """Runs the passes on this rank's logits. It adds to `params` what each saves for the next."""
+def read_rows(call: Call, logits: backend.Tensors, params: backend.Params) -> Rows:
+    """Runs the passes on this rank's logits. `params` are those that the plan does not have."""
     plan, vocab = call.plan, call.vocab
     kept, coverage = {}, None
     if plan.is_padded:
@@ -29,12 +27,13 @@ def read_rows(call: Call, logits: backend.Tensors, params: dict[str, Any]) -> Ro
                 states, coverage = gather_with_columns(results["state"], plan.columns, vocab)
             else:
                 states = collectives.gather(results["state"], vocab)
-            results = backend.merge(name, states, params, read.results)
+            results = backend.merge(name, states, {**plan.params, **params}, read.results)
         if name != plan.loss.passes[-1]:
-            kept[f"{name}_saved"] = params[f"{name}_saved"] = results["saved"]
+            kept[f"{name}_saved"] = results["saved"]
+            params = {**params, **kept}
     if "saved" in results:
         kept["saved"] = results["saved"]
-        if coverage is not None and plan.columns.vocab_size is None and params.get("label_smoothing"):
+        if coverage is not None and "classes" not in plan.params:
             kept["classes"] = coverage.widths.sum().to(plan.dtype)  # only the collective has told them
     return results, kept, coverage
 

@@ -8,11 +8,12 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._ops import arguments
-from vcollect._ops.autograd import Mode, SavedAs, is_recorded, types_of
+from vcollect._ops.autograd import Mode, is_recorded
 from vcollect._ops.exchange import raises_on_data
 from vcollect._ops.losses import row_arguments
 from vcollect._ops.losses.loss import Loss
 from vcollect._ops.losses.row_arguments import Denominator
+from vcollect._ops.planning import PlannedBackward
 from vcollect._ranks import checks
 from vcollect._ranks.columns import Columns, columns_of
 from vcollect._ranks.sharding import Placement, gradient_scale
@@ -42,8 +43,8 @@ class LossPlan(NamedTuple):
     raises_on_data: bool = False
     mode: Mode | None = None
     gradient: backend.Map | None = None
-    saved_as: SavedAs | None = None
-    """Of the logits and then of the labels or the mask, in an untraced call that is recorded."""
+    backward: PlannedBackward | None = None
+    """For an untraced call that is recorded. Its saved tensors are the logits, and any labels or mask."""
 
 
 class Call(NamedTuple):
@@ -71,7 +72,6 @@ def plan_for_logits(
     reduction: str,
     denominator_number: float | None,
     placement: Placement,
-    checking: bool,
     describe: Callable[..., Loss],
     *options: Any,
 ) -> LossPlan:
@@ -88,7 +88,7 @@ def plan_for_logits(
         describe(dtype, *options), shapes, first, dtype, labels, mask, reduction, denominator, placement
     )
 
-    raises, recorded = raises_on_data(first, checking), is_recorded(*logits)
+    raises, recorded = raises_on_data(first), is_recorded(*logits)
     if reduction == "none":
         results = ["values"]
     elif placement.batch_ranks > 1:
@@ -97,7 +97,7 @@ def plan_for_logits(
         results = ["loss", "divisor"] if raises or recorded else ["loss"]
     results += ["saved"] * recorded + ["row_status"] * raises
     inputs = without_padding(logits, plan) if untraced else None
-    reads = plan_reads(plan.loss, first.ndim, inputs, tuple(results), placement)
+    reads = plan_reads(plan, first.ndim, inputs, tuple(results), placement)
     plan = plan._replace(reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded))
     if not recorded:
         return plan
@@ -108,8 +108,8 @@ def plan_for_logits(
     )
     if not untraced:
         return plan
-    per_row = row_arguments.for_kernels(labels, mask, None, first, dtype)
-    return plan._replace(saved_as=types_of((*logits, per_row.get("mask" if labels is None else "labels"))))  # type: ignore[arg-type]
+    per_row = row_arguments.for_kernels(labels, mask, None, first, dtype).values()
+    return plan._replace(backward=PlannedBackward(plan.gradient, (*logits, *per_row), plan.params))  # type: ignore[arg-type]
 
 
 def gradient_request(
@@ -127,15 +127,15 @@ def gradient_request(
 
 
 def plan_reads(
-    loss: Loss, ndim: int, inputs: backend.Tensors | None, results: tuple[str, ...], placement: Placement
+    plan: LossPlan, ndim: int, inputs: backend.Tensors | None, results: tuple[str, ...], placement: Placement
 ) -> tuple[Read, ...]:
     """The passes that give `results` from logits of `ndim` dimensions. `backend.plan` describes `inputs`."""
-    reads = []
+    loss, reads = plan.loss, []
     for name in loss.passes:
         wanted = results if name == loss.passes[-1] else ("saved",)
         local = ("state",) if placement.vocab_ranks > 1 else wanted
         request = backend.Reduction(name, (ndim - 1,), local, None, loss.transform)
-        reads.append(Read(backend.plan(request, inputs), wanted))
+        reads.append(Read(backend.plan(request, inputs, plan.params), wanted))
     return tuple(reads)
 
 
@@ -158,18 +158,22 @@ def check(
     elif mask is not None:
         row_arguments.check_per_row("mask", mask, shape, like)
     row_arguments.check_denominator(denominator, reduction, like)
+    # What is not here, a call gives or its forward pass finds.
     params = {
         "vocab_start": columns.start,
         "shard_width": columns.width,
         "vocab_ranks": placement.vocab_ranks,
         "by_row_count": reduction == "mean" and denominator is None,
-        # A call, or its forward pass, replaces those of these that it has.
-        "classes": columns.vocab_size or columns.width,
-        "denominator": 1.0,
-        "mask": None,
-        "divisor": None,
         **loss.params,
     }
+    if placement.vocab_ranks == 1 or columns.vocab_size is not None or not params.get("label_smoothing"):
+        params["classes"] = columns.vocab_size or columns.width
+    if denominator is None:
+        params["denominator"] = 1.0
+    if mask is None:
+        params["mask"] = None
+    if reduction == "none":
+        params["divisor"] = None
     is_padded = any([each[-1] != columns.width for each in shapes.values()])  # noqa: C419 (for torch.compile)
     return LossPlan(loss, reduction, dtype, columns, gradient_scale(placement), is_padded, params)
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from vcollect._backend import driver, selection
-from vcollect._backend.native import torch_private
+from vcollect._backend.native import job, torch_private
 from vcollect._backend.native.cuda import kernels, planner, workspace
-from vcollect._backend.native.job import JobPacker
 from vcollect._backend.native.work import Work
 
 
@@ -30,25 +29,24 @@ class _Executor:
     def __init__(
         self, work: Work, schedule: planner.Schedule, launches: Sequence[driver.Launch], device: int
     ) -> None:
-        def packer(step: planner.Step, present: Sequence[bool], results: Sequence[str]) -> JobPacker:
-            plan = step.kernel.plan_struct.pack(step.plan)
-            return JobPacker(work.variant, present, results, work.value_dtype, work.layout, plan)
+        def packer(step: planner.Step, part: Work) -> job.Packer:
+            return job.Packer(part, step.kernel.plan_struct.pack(step.plan))
 
-        self._device, self._inputs = device, len(work.addresses)
+        self._device, self._inputs, self._workspace = device, len(work.addresses), job.executor_slice(work)
         self._counters, self._totals_bytes = schedule.counters, schedule.totals_bytes
         self._scratch_bytes = self._totals_bytes + 4 * schedule.part_states * work.variant.spec.state_fields
         # Another thread's kernel could come between two launches, and use the stream's scratch too.
         self._shares_scratch = len(launches) == 1 and self._scratch_bytes <= workspace.SCRATCH_BYTES
         self._launch, self._read_parts = launches[-1], None
         if len(launches) == 1:
-            self._job = packer(schedule.steps[0], work.present, work.results)
+            self._job = packer(schedule.steps[0], work)
         else:
-            self._read_parts = launches[0], packer(schedule.steps[0], work.present, ["state"])
-            self._job = packer(schedule.steps[1], [True], work.results)
+            self._read_parts = launches[0], packer(schedule.steps[0], work._replace(results=("state",)))
+            self._job = packer(schedule.steps[1], work._replace(addresses=(0,)))
 
-    def run(self, addresses: list[int], param_values: Sequence[Any]) -> None:
+    def run(self, arguments: list[Any]) -> None:
         """The plan's device has to be the current one."""
-        stream, job = torch_private.cuda_stream(self._device), self._job
+        stream = torch_private.cuda_stream(self._device)
         counters = scratch = 0
         # Tensors may go once the kernel is queued: the allocator reuses their memory only on this stream.
         if self._counters:
@@ -64,12 +62,17 @@ class _Executor:
             own_scratch = torch_private.empty_cuda((self._scratch_bytes,), (1,), torch.uint8)
             scratch = own_scratch.data_ptr()
         part_states = scratch + self._totals_bytes
-        rest = part_states, scratch, counters, 0
-        if self._read_parts is not None:
-            launch, first = self._read_parts
-            inputs, addresses = addresses[: self._inputs], [part_states, *addresses[self._inputs :]]
-            launch.run(
-                stream,
-                first.pack(*inputs, part_states, first.value_type, *rest, first.constants, *param_values),
-            )
-        self._launch.run(stream, job.pack(*addresses, job.value_type, *rest, job.constants, *param_values))
+        if self._read_parts is None:
+            arguments[self._workspace] = part_states, scratch, counters, 0, self._job.layout_and_plan
+        else:
+            arguments = self._read_into(part_states, stream, arguments)
+        self._launch.run(stream, self._job.pack(*arguments))
+
+    def _read_into(self, part_states: int, stream: int, arguments: list[Any]) -> list[Any]:
+        """The first of two launches, whose result is the input of the second. Returns its arguments."""
+        assert self._read_parts is not None
+        (launch, first), start, stop = self._read_parts, self._workspace.start, self._workspace.stop
+        inputs, results, params = arguments[: self._inputs], arguments[self._inputs : start], arguments[stop:]
+        no_workspace = 0, 0, 0, 0
+        launch.run(stream, first.pack(*inputs, part_states, 0, *no_workspace, first.layout_and_plan, *params))
+        return [part_states, *results, *no_workspace, self._job.layout_and_plan, *params]

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vcollect._backend import selection
-from vcollect._backend.native import job, structs, variants
+from vcollect._backend.native import structs, variants
+from vcollect._backend.native.source import source_of
 from vcollect._backend.native.variants import Variant
 from vcollect._build import Unit
 
@@ -70,8 +71,11 @@ def reduce_rows(variant: Variant, pack: int, *, unaligned: bool = False, merges:
     batch = 3 if compute_bound else _row_batch(variant, pack)
     if len(sizes) == 1:
         threads, resident_blocks = BLOCK, 5 if sizes == [4] else 4
+    elif len(sizes) == 2:
+        is_heavy = compute_bound or pack == 1 or (unaligned and sizes[0] != sizes[1])
+        threads, resident_blocks = BLOCK // 2, 6 if is_heavy else 7
     else:
-        threads, resident_blocks = BLOCK // 2, 6 if compute_bound or pack == 1 else 7
+        threads, resident_blocks = BLOCK // 2, 5 if merges or pack == 1 else 7
     return Kernel(
         variant,
         "rows",
@@ -89,7 +93,9 @@ def reduce_rows(variant: Variant, pack: int, *, unaligned: bool = False, merges:
 
 
 def map_rows(variant: Variant, pack: int, *, unaligned: bool = False) -> Kernel:
-    resident_blocks = 4 if len(variant.input_types) == 1 else 3
+    sizes = variant.itemsizes[: len(variant.input_types)]
+    is_heavy = len(sizes) > 2 or (unaligned and len(set(sizes)) > 1)
+    resident_blocks = 4 if len(sizes) == 1 else 2 if is_heavy else 3
     batch = _row_batch(variant, pack)
     return Kernel(variant, "rows", BLOCK, resident_blocks, pack, unaligned, batch, _MAP_SLICE)
 
@@ -107,7 +113,7 @@ def map_columns(variant: Variant, pack: int) -> Kernel:
 
 def tiles(variant: Variant, pack: int) -> Kernel:
     """`threads` is the most that a tile can have."""
-    is_lean = pack == 1 and not variant.spec.saved_fields
+    is_lean = pack == 1 and not variant.spec.saved_fields and variant.name != "token_stats.gradient"
     resident_blocks = 3 if len(variant.input_types) > 1 else 6 if is_lean else 5
     elements = _MAP_SLICE if variant.spec.outputs else _reduce_slice(variant)
     return Kernel(variant, "tiles", BLOCK, resident_blocks, pack, slice=elements)
@@ -164,7 +170,7 @@ def unit(kernel: Kernel) -> Unit:
         f"  {action}_{kernel.traversal}<Tuning>(job);",
         "}",
     ]
-    return Unit(name, job.source(variant, header, plan, function))
+    return Unit(name, source_of(variant, header, plan, function))
 
 
 def _name(kernel: Kernel) -> str:

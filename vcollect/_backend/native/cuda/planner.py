@@ -124,8 +124,8 @@ def _then_merge(work: Work, traversal: Step, splits: int) -> Schedule:
     parts = _parts(work.layout, splits)
     if parts == 1:
         return Schedule((traversal,))
-    merge, tree = _merge(work, parts)
-    return Schedule((traversal, merge), parts * work.layout.rows, tree=tree)
+    assert not work.wants_totals, "the lines of a loss are its rows"
+    return Schedule((traversal, _merge(work, parts)[0]), parts * work.layout.rows)
 
 
 def _merge(work: Work, parts: int) -> tuple[Step, SumTree]:
