@@ -31,7 +31,9 @@ assert_layout = torch._C._dynamo.guards.assert_size_stride  # type: ignore[attr-
 
 def is_watched() -> bool:
     """Whether a tracer, a mode or a transform has to see each operator, which raw pointers would hide."""
-    return bool(_in_dynamo() or _modes() or _in_jit_trace() or _in_transform() or _has_key(_PRE_DISPATCH))
+    if _in_dynamo() or _modes() or _in_jit_trace() or _in_transform() or _has_key(_PRE_DISPATCH):
+        return True
+    return forward_ad._current_level >= 0
 
 
 def needs_dispatcher(values: Iterable[object]) -> bool:

@@ -30,10 +30,10 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool =
 
     There is no key if a kernel cannot read one as it is, or if they have to be `ordinary` and one is not.
     """
-    key: tuple[object, ...] = (options, switches())
+    key: list[object] = [options, switches()]
     for x in tensors:
         if x is None:
-            key += (None,)
+            key.append(None)
             continue
         if ordinary and type(x) not in ORDINARY_TYPES:
             return None
@@ -42,7 +42,7 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool =
         if (pointer < _BEYOND_ANY_OFFSET or pointer % 8 or x.is_neg()) and address(x) is None:
             return None
         key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, pointer % ALIGNMENT)
-    return key
+    return tuple(key)
 
 
 def remember(key: Hashable, make: Callable[[], Plan]) -> Plan:

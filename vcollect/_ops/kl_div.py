@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives
 from vcollect._ranks.columns import Coverage
-from vcollect._ranks.sharding import Sharding, resolve
+from vcollect._ranks.sharding import UNSPLIT, Sharding, resolve
 
 from . import arguments, dtensors, planning
 from .autograd import UNOBSERVED, apply, first_order, save
@@ -55,7 +55,7 @@ def kl_div(
             sharding=split.sharding,
         )
         return split.pointwise(value) if reduction == "none" else split.replicated(value)
-    mesh, placement = resolve(sharding)
+    mesh, placement = UNSPLIT if sharding is None else resolve(sharding)
     inputs, options = (input, target), (reduction, log_target, log_input, placement)
     if sharding is None:
         plan = planning.find(make_plan, inputs, options)

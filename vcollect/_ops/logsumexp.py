@@ -35,7 +35,7 @@ def logsumexp(
     Returns:
         The same result on every rank. A row of all -inf gives -inf, with gradient 0.
     """
-    if arguments.is_dtensor(x):
+    if type(x) is not torch.Tensor and arguments.is_dtensor(x):
         return dtensors.reduce(
             x,
             dim,

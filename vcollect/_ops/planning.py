@@ -11,7 +11,7 @@ from vcollect._backend import memory, plans
 from vcollect._ops.autograd import save, types_of
 from vcollect._ranks import checks
 from vcollect._ranks.headers import Facts, Mesh
-from vcollect._tracing import ORDINARY_TYPES, assert_layout, in_forward_ad, is_watched
+from vcollect._tracing import ORDINARY_TYPES, assert_layout, is_watched
 
 Plan = TypeVar("Plan")
 
@@ -24,7 +24,7 @@ def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any
     Plans outlive process groups, so neither they nor the options may hold one.
     """
     key = plan = None
-    if not is_watched() and not in_forward_ad():
+    if not is_watched():
         try:
             # With the types, since 1, 1.0 and True are equal, but not all are valid.
             key = plans.key_of(
@@ -70,10 +70,8 @@ class PlannedBackward:
     def __init__(self, request: backend.Map, saved: backend.Tensors, constants: backend.Params) -> None:
         """`saved` are like the tensors that each call will save."""
         self._layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in saved]
-        self._saved_as, self._plan = (
-            types_of(saved),
-            functools.partial(backend.plan, request, constants=constants),
-        )
+        self.saved_as = types_of(saved)
+        self._plan = functools.partial(backend.plan, request, constants=constants)
         self.run: Callable[..., Any] = self._plan_and_run
 
     def save(self, ctx: Any, tensors: backend.Tensors) -> None:
@@ -81,16 +79,15 @@ class PlannedBackward:
         ctx.addresses = addresses = []
         for x in tensors:
             if x.is_inference():
-                ctx.addresses = None
-                save(ctx, *tensors)
+                save(ctx, *tensors)  # which saves a copy
+                ctx.addresses = [None]
                 return
             addresses.append(x.data_ptr())
-        ctx.saved_as = self._saved_as
         ctx.save_for_backward(*tensors)
 
     def applies(self, ctx: Any, saved: backend.Tensors, upstream: backend.Tensors) -> bool:
         """Whether `run` may be given the saved tensors, and parameters made of the upstream gradients."""
-        if ctx.addresses is None or torch.is_grad_enabled() or is_watched():
+        if torch.is_grad_enabled() or is_watched():
             return False
         try:
             for x, address, (shape, strides, dtype) in zip(saved, ctx.addresses, self._layouts):  # noqa: B905

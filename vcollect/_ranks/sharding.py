@@ -82,13 +82,14 @@ class Placement(NamedTuple):
     grad_sync: str | None = None
 
 
-_UNSPLIT = Placement()
+UNSPLIT = (None, None), Placement()
+"""`resolve(None)`"""
 
 
 def resolve(sharding: Sharding | None) -> tuple[tuple[ProcessGroup | None, ProcessGroup | None], Placement]:
     """`mesh_of(sharding)`, and this rank's place in it."""
     if sharding is None:
-        return (None, None), _UNSPLIT
+        return UNSPLIT
     vocab, batch = mesh_of(sharding)
     return (vocab, batch), Placement(
         groups.rank(vocab),

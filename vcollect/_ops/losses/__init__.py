@@ -4,6 +4,7 @@
 joins forward and backward for autograd.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from vcollect._ops.losses.loss import Loss
 from vcollect._ops.losses.plan import REDUCTIONS, Call, by_name, facts, plan_for_logits
 from vcollect._ops.losses.row_arguments import Denominator
 from vcollect._ranks import checks
-from vcollect._ranks.sharding import Sharding, resolve
+from vcollect._ranks.sharding import UNSPLIT, Sharding, resolve
 
 __all__ = ["REDUCTIONS", "Denominator", "Loss", "compute"]
 
@@ -41,26 +42,11 @@ def compute(
     `logit_names` are what the user calls them.
     """
     if arguments.is_dtensor(*logits):
-        per_row = ("target", labels) if mask is None else ("mask", mask)
-        named = by_name(logits, logit_names)
-        split = dtensors.Split(named, sharding, reduction, rows=per_row)
-        local = dict(zip(named, split.locals, strict=True))
-        value = compute(
-            name,
-            describe,
-            options,
-            tuple([local[each] for each in logit_names]),
-            logit_names,
-            labels=split.rows if mask is None else None,
-            mask=None if mask is None else split.rows,
-            reduction=reduction,
-            denominator=dtensors.whole(denominator),
-            sharding=split.sharding,
+        on_shards = functools.partial(
+            compute, name, describe, options, logit_names=logit_names, reduction=reduction
         )
-        wrap = split.per_row if reduction == "none" else split.replicated
-        return tuple([wrap(each) for each in value]) if isinstance(value, tuple) else wrap(value)
-
-    mesh, placement = resolve(sharding)
+        return _on_dtensors(on_shards, logits, logit_names, labels, mask, reduction, denominator, sharding)
+    mesh, placement = UNSPLIT if sharding is None else resolve(sharding)
     as_tensor = number = None
     if denominator is not None:
         denominator = row_arguments.beside(denominator, logits[0])
@@ -77,3 +63,29 @@ def compute(
             checks.expect_shards(argument, x, (-1,), mesh[0])
     params = row_arguments.for_kernels(labels, mask, denominator, logits[0], plan.dtype)
     return apply(LossFunction, logits, (Call(name, plan, *mesh), params), without_gradient, plan.mode)
+
+
+def _on_dtensors(
+    on_shards: Callable[..., Any],
+    logits: tuple[torch.Tensor, ...],
+    logit_names: tuple[str, ...],
+    labels: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    reduction: str,
+    denominator: Denominator,
+    sharding: Sharding | None,
+) -> Any:
+    named = by_name(logits, logit_names)
+    split = dtensors.Split(
+        named, sharding, reduction, rows=("target", labels) if mask is None else ("mask", mask)
+    )
+    local = dict(zip(named, split.locals, strict=True))
+    value = on_shards(
+        tuple([local[each] for each in logit_names]),
+        labels=split.rows if mask is None else None,
+        mask=None if mask is None else split.rows,
+        denominator=dtensors.whole(denominator),
+        sharding=split.sharding,
+    )
+    wrap = split.per_row if reduction == "none" else split.replicated
+    return tuple([wrap(each) for each in value]) if isinstance(value, tuple) else wrap(value)

@@ -28,7 +28,7 @@ class LossFunction(torch.autograd.Function):
             save(ctx, *saved)
         else:
             call.plan.backward.save(ctx, saved)
-        ctx.call, ctx.checked = call, ()
+        ctx.call = call
         if call.vocab is not None or call.batch is not None:
             ctx.checked = checks.mesh_to_check(
                 call.vocab, None if call.plan.reduction == "none" else call.batch
@@ -38,8 +38,10 @@ class LossFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
         planned, saved = ctx.call.plan.backward, ctx.saved_tensors
-        if planned is not None and planned.applies(ctx, saved, upstream):
-            return _backward(ctx, saved, *upstream, run=planned.run)
+        if planned is not None:
+            if planned.applies(ctx, saved, upstream):
+                return _backward(ctx, saved, *upstream, run=planned.run)
+            ctx.saved_as = planned.saved_as
         return run_backward(_backward, ctx, saved, upstream)
 
 
@@ -70,15 +72,15 @@ def _forward(
 def _backward(
     ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor, run: Callable[..., Any] | None = None
 ) -> tuple[Any, ...]:
-    plan = ctx.call.plan
-    if ctx.checked:
-        checks.same_upstream(ctx.call.name, ctx.checked, *upstream)
+    name, plan, vocab, batch = ctx.call
+    if vocab is not None or batch is not None:
+        checks.same_upstream(name, ctx.checked, *upstream)
     params, inputs = ctx.kept.copy(), len(plan.gradient.dtypes)
     if len(saved) > inputs:
         params["labels" if "ignore_index" in plan.params else "mask"] = saved[inputs]
     if plan.reduction == "none":
-        for index, name in enumerate(plan.loss.upstream):
-            params[name] = per_row(upstream[index], plan.dtype)
+        for index, param in enumerate(plan.loss.upstream):
+            params[param] = per_row(upstream[index], plan.dtype)
     else:
         params["grad_loss"] = upstream[0]
     if plan.backward is not None and not _tracing.keeps_graph():
