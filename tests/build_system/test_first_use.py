@@ -19,7 +19,7 @@ from vcollect._build import (
     driver,
     find_prebuilt,
     forget,
-    header,
+    included_files,
     load_cubin,
     load_library,
 )
@@ -102,15 +102,11 @@ def test_header_in_the_working_folder_is_not_taken(kind, monkeypatch, tmp_path):
 
 
 def test_a_process_keeps_the_sources_it_started_with(kind, source_folder):
-    text = header("number.h")
+    unit = Unit("any", '#include "number.h"')
+    files = included_files(unit)
     set_answer(source_folder, 43)
     assert kind.answer() == 42
-    assert header("number.h") == text == "#pragma once\n#define ANSWER 42\n"
-
-
-def test_missing_header_is_a_build_error(source_folder):
-    with pytest.raises(BuildError, match=r"absent\.h is missing"):
-        header("absent.h")
+    assert included_files(unit) == files == {"number.h": "#pragma once\n#define ANSWER 42\n"}
 
 
 @pytest.mark.parametrize("name", ["", "a/b", "..", "a b", "a*", "a\n"])

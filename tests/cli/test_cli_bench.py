@@ -312,3 +312,17 @@ def test_another_library_is_timed_only_if_it_is_there_and_right(capsys):
         "wrong": (False, False),
         "absent": (False, True),
     }
+
+
+def test_the_first_call_builds_its_kernels_in_a_cache_of_its_own(native_only, monkeypatch, tmp_path):
+    row, cpu = (
+        Row("first", _catalog.KLDiv(), (3, 5), ceiling=None, mode=Mode.FIRST_CALL),
+        torch.device("cpu"),
+    )
+    result = measure.measure_row(row, cpu, None, with_compile=True, libraries={})
+    assert (result.status, set(result.timings)) == ("ok", {"vcollect", "eager"})
+    assert result.speedup_over_eager == result.timings["eager"].time_us / result.timings["vcollect"].time_us
+
+    # This process has its kernels by now. The new one finds none, and so misses the compiler.
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    assert "CXX=" in measure.measure_row(row, cpu, None, with_compile=False, libraries={}).error

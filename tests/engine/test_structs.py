@@ -36,3 +36,8 @@ def test_a_wrong_entry_in_the_list_of_passes_does_not_compile(monkeypatch, mista
 def test_a_parameter_that_is_left_out_is_named(native_only):
     with pytest.raises(KeyError, match="inverse_rate"):
         _backend.run(_backend.Reduction("logsumexp", (0,), ("values",)), (torch.zeros(3),), {"rate": 1.0})
+
+
+def test_a_missing_header_is_a_build_error():
+    with pytest.raises(_build.BuildError, match=r"absent\.h is missing"):
+        structs.read("absent.h", "Params")

@@ -8,7 +8,7 @@ from .build import build_missing, check_tools, find_prebuilt
 from .errors import BuildError, CacheError, MissingToolError
 from .loading import forget, load_cubin, load_library
 from .ptxas import ResourceUsage, resource_usage
-from .sources import Unit, header, source_folder
+from .sources import Unit, included_files, source_folder
 from .target import Target
 
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
     "check_tools",
     "find_prebuilt",
     "forget",
-    "header",
+    "included_files",
     "load_cubin",
     "load_library",
     "resource_usage",

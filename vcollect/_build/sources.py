@@ -42,14 +42,6 @@ def source_folder() -> Path:
     raise BuildError(f"the kernel sources are missing from {package}: reinstall vcollect")
 
 
-def header(path: str) -> str:
-    """The text of a file of kernels/, exactly as the compilers of this process see it."""
-    try:
-        return _snapshot()[path]
-    except KeyError:
-        raise BuildError(f"{path} is missing from {source_folder()}: reinstall vcollect") from None
-
-
 def included_files(unit: Unit) -> dict[str, str]:
     """The text of every file that `unit` includes, directly or not, by its path.
 

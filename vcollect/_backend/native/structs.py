@@ -10,8 +10,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vcollect._build import Unit
-from vcollect._build.sources import included_files
+from vcollect._build import BuildError, Unit, included_files
 
 _CODES = {"bool": "?", "int": "i", "unsigned": "I", "int64_t": "q", "float": "f"}
 _POINTER = "Q"
@@ -99,4 +98,6 @@ def round_up(size: int, multiple: int) -> int:
 def _code(header: str) -> str:
     """A file and those that it includes, without their comments."""
     files = included_files(Unit("declarations", f'#include "{header}"'))
+    if header not in files:
+        raise BuildError(f"the kernel source {header} is missing: reinstall vcollect")
     return re.sub(r"//.*", "", "\n".join(files.values()))

@@ -1,8 +1,12 @@
 """Check and time one row of `vcollect bench`. The fields of the results are the keys of its JSON."""
 
 import functools
+import os
+import tempfile
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from multiprocessing import get_context
 from typing import Literal
 
 import torch
@@ -94,6 +98,8 @@ def _time_all(
     def time(name: str, call: timing.Call) -> Timing:
         if row.ceiling:
             return _time(call, row, device)
+        if row.mode is Mode.FIRST_CALL:
+            return Timing(_first_call_seconds(name, row, device) * 1e6, timing.peak_extra_bytes(call, device))
         call()  # the first call compiles, and shows whether this one works at all
         taking_turns[name] = call
         return Timing(peak_extra_bytes=timing.peak_extra_bytes(call, device))
@@ -112,6 +118,8 @@ def _time_all(
         del expected
         return time(name, call)
 
+    if row.mode is Mode.FIRST_CALL:
+        with_compile, libraries = False, {}  # their caches are not ours to empty
     result.backend = _backend.backend_name(device, row.dtype)
     inputs = row.inputs(device)
     ours, eager = (_bind(form(), inputs, row.mode) for form in (row.operation.timed, row.operation.eager))
@@ -139,6 +147,20 @@ def _time_all(
     if taking_turns:
         for name, seconds in timing.wall_seconds_in_turns(taking_turns, device).items():
             result.timings[name].time_us = seconds * 1e6
+
+
+def _first_call_seconds(name: str, row: Row, device: torch.device) -> float:
+    with (
+        tempfile.TemporaryDirectory(prefix="vcollect-") as cache,
+        ProcessPoolExecutor(1, get_context("spawn")) as process,
+    ):
+        return process.submit(_call_once, name, row, device, cache).result()
+
+
+def _call_once(name: str, row: Row, device: torch.device, cache: str) -> float:
+    os.environ["VCOLLECT_CACHE_DIR"] = cache
+    function = row.operation.eager() if name == "eager" else row.operation.timed()
+    return timing.once_seconds(_bind(function, row.inputs(device), row.mode), device)
 
 
 def _compile(function: Function) -> Function:

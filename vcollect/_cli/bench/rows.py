@@ -37,10 +37,12 @@ class Mode(enum.Enum):
     BACKWARD = enum.auto()
     """Forward and backward, as users run them. On a GPU, autograd hands backward to a thread of its own."""
     BACKWARD_ON_CALLING_THREAD = enum.auto()
+    FIRST_CALL = enum.auto()
+    """Forward and backward, once, in a new process with an empty cache of kernels."""
 
     @property
     def has_backward(self) -> bool:
-        return self in (Mode.BACKWARD, Mode.BACKWARD_ON_CALLING_THREAD)
+        return self not in (Mode.FORWARD, Mode.RECORDED)
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ ROWS: dict[str, tuple[Row, ...]] = {
         _cost_of_a_call("small-backward", SMALL_LOGITS, Mode.BACKWARD),
         _cost_of_a_call("small-calling-thread", SMALL_LOGITS, Mode.BACKWARD_ON_CALLING_THREAD),
         _cost_of_a_call("micro-batch", (1024, 16032), Mode.BACKWARD),
+        _cost_of_a_call("first-call", SMALL_LOGITS, Mode.FIRST_CALL),
     ),
     "cpu": (
         Row("kl_div/probs", KLDiv(log_input=False), CPU_LOGITS),

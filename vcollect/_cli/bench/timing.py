@@ -37,6 +37,12 @@ def wall_seconds_in_turns(contenders: Mapping[str, Call], device: torch.device) 
     return {name: statistics.median(each) for name, each in seconds.items()}
 
 
+def once_seconds(call: Call, device: torch.device) -> float:
+    """The time of one call by the host's clock, with no warm-up."""
+    _batch_seconds(call, 0, device)  # waits for earlier work
+    return _batch_seconds(call, 1, device)
+
+
 def device_seconds(call: Call, device: torch.device) -> float:
     """The median time that a call keeps the device busy."""
     if device.type != "cuda":
