@@ -74,7 +74,7 @@ struct Strides {
 // The work is `lines` x `length` x `columns` elements, reduced along `length`. With one column a line is a
 // row; with more, the traversal runs across the columns.
 //
-// Line l and column c belong to result (l * columns + c) % rows. So lines * columns exceeds `rows` only where
+// Line l and column c belong to row (l * columns + c) % rows. So lines * columns exceeds `rows` only where
 // several dimensions are reduced that no single step can cover.
 struct Layout {
   int64_t lines, length, columns, rows;
@@ -109,7 +109,7 @@ VC_INLINE void locate(const Layout& layout, int64_t line, int64_t (&offset)[N]) 
   VC_EACH(t, N) offset[t] += line * layout.strides[t].line[dim];
 }
 
-// The result that line * columns + column belongs to.
+// The row that line * columns + column belongs to.
 VC_INLINE int64_t row_of(const Layout& layout, int64_t flat) {
   return flat < layout.rows ? flat : layout.rows == 1 ? 0 : flat % layout.rows;
 }

@@ -27,7 +27,8 @@
 // A loss is a reduction whose Row derives from MaskedRow. Its State has a field `active_ranks`, and it adds
 //
 //     Real row_status(const State&) const;             1 if the row counts, 0 if not, NaN after a fault
-//     Saved save(const State&, Real row_status) const; only Reals: what later passes need to know of the row
+//     struct Saved;                                    only Reals, and no more than the State has
+//     Saved save(const State&, Real row_status) const; what later passes need to know of the row
 //     Averaging averaging;                             among its parameters, if it has just one value
 #pragma once
 
@@ -38,8 +39,8 @@ namespace vc {
 // A logit or log-probability at or below this is a mask: it stands for a probability of exactly 0.
 constexpr float kMasked = -1e4f;
 
-// No accumulator takes more steps than this in a row. Beside one dominant term, each step can lose 6e-8 in
-// the same direction. KL combines three such sums, and with 32 steps that can reach the stated accuracy.
+// No accumulator takes in more batches than this in a row. Beside one dominant term, each step can lose 6e-8
+// in the same direction. KL combines three such sums, and with 32 steps that can reach the stated accuracy.
 constexpr int kMaxSteps = 24;
 
 // The sum of term(i) over [Begin, End), pairwise.

@@ -12,15 +12,20 @@ struct Averaging {
 };
 
 struct Totals {
-  double loss, row_count, faults;
+  double loss, row_count;
+  double faults;  // positive after a fault in the data, and then the others mean nothing
 };
+static_assert(sizeof(Totals) == 3 * sizeof(double), "vcollect/_backend/requests.py allocates three");
 
 template <class Pass>
 constexpr bool kHasTotals = kHasMask<Pass> && Pass::kValues == 1;
 
-VC_INLINE bool wants_totals(const Results& results) { return results.totals.given() || results.loss.given(); }
+VC_INLINE bool wants_totals(const Results& results) {
+  return results.totals.given() || results.loss.given() || results.divisor.given();
+}
 
-// From the sums of all the rows' losses and of their statuses, of which one NaN makes the sum NaN.
+// Writes the results that are about all rows. `loss` and `status` are sums over the rows, so `status` is the
+// number of rows that count, or NaN if any has a fault.
 VC_INLINE void store_totals(const Averaging& averaging, const Results& results, double loss, double status) {
   const bool faulty = status != status;
   if (results.totals.given()) {

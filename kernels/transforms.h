@@ -38,7 +38,7 @@ struct Softcap : SoftcapParams {
   static VC_INLINE Real decay(Real z) { return exp2(abs(z) * (-2 * kLog2e)); }
 };
 
-// `Pass`, on the transforms of its inputs. As a map it has to give the gradients of those inputs.
+// A loss, or its gradient, of transformed logits. Neither has a column traversal, which has no chain_rule.
 template <class Pass, class Transform>
 struct Transformed : Pass {
   alignas(8) Transform transform;

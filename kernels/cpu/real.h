@@ -1,4 +1,4 @@
-// Arithmetic for the states on the CPU, where a Real is a vector whose lanes play the part of CUDA's threads.
+// Arithmetic for the passes on the CPU, where a Real is a vector whose lanes play the part of CUDA's threads.
 #pragma once
 
 #include <utility>

@@ -131,7 +131,8 @@ struct Pack {
 };
 
 // Reads the 4-byte words in which the pack lies, and leaves it to the L1 cache to join them. That may include
-// the element before the pack, which is in the same allocation, but never the one after it.
+// the element before the pack, which is in the same allocation. The last element is loaded on its own, so
+// that the one after the pack is never read.
 template <class T, int P>
 struct UnalignedPack : Pack<T, P, kUnaligned> {
   using Words = Pack<T, P, kUnaligned>;

@@ -1,4 +1,4 @@
-// Arithmetic for the states on CUDA, where a Real is one thread's float.
+// Arithmetic for the passes on CUDA, where a Real is one thread's float.
 #pragma once
 
 #include "base.h"

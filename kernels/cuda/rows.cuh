@@ -13,8 +13,8 @@ namespace vc {
 struct RowPlan {
   int log2_team, packs_per_split;
   int64_t splits;
-  // For a kernel that merges: the blocks that read one group of rows. Any other uses only the tree of
-  // `merge`.
+  SumTree tree;
+  // For a kernel that merges: how many blocks read one group of rows, and what the last of them does.
   unsigned blocks_per_group;
   MergePlan merge;
 };
@@ -129,7 +129,7 @@ VC_INLINE void reduce_rows(const Job<Pass, RowPlan>& job) {
   } else {
     RowSums<Job<Pass, RowPlan>> sums(job);
     if (has_state) store_results(job, part, state), sums.add(state[0]);
-    sums.finish(plan.merge.tree, blockIdx.x, team.size < Tuning::kThreads);
+    sums.finish(plan.tree, blockIdx.x, team.size < Tuning::kThreads);
   }
 }
 

@@ -212,6 +212,7 @@ VC_INLINE void reduce_tiles(const Job<Pass, TilePlan>& job) {
     if (r < tile.rows) sums.add(state[0]);
     store_results<kAligned>(job, tile.first_line + inside, state, [&](float* tensor, auto& fields) {
       constexpr int F = sizeof(fields) / sizeof(float);
+      static_assert(F <= kFields<State>, "the warp has room for its states");
       if constexpr (F <= 2) {
         store_fields(tensor, tile.first_line + inside, fields);
       } else {

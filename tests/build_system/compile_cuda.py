@@ -10,7 +10,9 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from vcollect._backend import all_units
-from vcollect._backend.passes import TYPE_NAMES
+from vcollect._backend.native.cuda import kernels
+from vcollect._backend.native.variants import Variant
+from vcollect._backend.passes import TRANSFORMS, TYPE_NAMES
 from vcollect._build import ResourceUsage, Target, Unit, resource_usage
 from vcollect._build.nvrtc import Nvrtc
 from vcollect._build.nvrtc_search import find_nvrtc
@@ -60,8 +62,25 @@ def spill_problems(usages: Mapping[str, ResourceUsage], allowed: Mapping[str, st
     return unlisted + gone
 
 
+def transformed_units() -> list[Unit]:
+    """No public function takes a transform, so nothing is built ahead for one. These stand for all."""
+    variants = [
+        Variant(name, ("bf16",) * inputs, transform)
+        for name, inputs in [
+            ("cross_entropy", 1),
+            ("cross_entropy.gradient", 1),
+            ("kl_logits", 2),
+            ("kl_logits.gradient", 2),
+        ]
+        for transform in TRANSFORMS
+    ]
+    return [
+        kernels.unit(kernel) for variant in variants for kernel in kernels.all_of(variant) if kernel.pack > 1
+    ]
+
+
 def matching_units(target: Target, pattern: str) -> list[Unit]:
-    return [unit for unit in all_units(target) if fnmatchcase(unit.name, pattern)]
+    return [unit for unit in (*all_units(target), *transformed_units()) if fnmatchcase(unit.name, pattern)]
 
 
 def compile_covering_set(nvrtc: Nvrtc, target: Target, pattern: str) -> None:

@@ -11,7 +11,9 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import vcollect as vc
 from vcollect import _backend
+from vcollect._backend import driver
 from vcollect._backend.native import torch_private
+from vcollect._backend.native.cuda import workspace
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native_only")]
 
@@ -121,3 +123,28 @@ def test_the_cuda_graphs_of_torch_compile():
         value, expected = compiled(x, labels), F.cross_entropy(x.double(), labels)
         assert_value(value, expected)
         torch.testing.assert_close(torch.autograd.grad(value, x), torch.autograd.grad(expected, x))
+
+
+def test_a_new_stream_with_an_old_handle_gets_a_workspace_of_its_own():
+    cuda, x, labels = (
+        ctypes.CDLL("libcuda.so.1"),
+        Draw(0, "cuda").normal(300, 9001),
+        torch.arange(300, device="cuda"),
+    )
+    expected, addresses = vc.cross_entropy(x, labels), set()
+    torch.cuda.synchronize()
+    for _ in range(3):
+        handle = ctypes.c_void_p()
+        assert cuda.cuStreamCreate(ctypes.byref(handle), 1) == 0
+        with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+            assert torch.equal(vc.cross_entropy(x, labels), expected)
+            addresses.add(workspace.of_stream(0, handle.value))
+        assert cuda.cuStreamDestroy_v2(handle) == 0
+    assert len(addresses - {0}) == 3
+
+
+def test_a_call_brings_its_own_workspace_if_the_stream_gets_none(monkeypatch):
+    monkeypatch.setattr(workspace, "_addresses", {})
+    monkeypatch.setattr(driver, "allocate_zeros", lambda *_: 0)
+    x, labels = Draw(0, "cuda").normal(3, 70001), torch.arange(3, device="cuda")
+    assert_value(vc.cross_entropy(x, labels), F.cross_entropy(x.double(), labels))

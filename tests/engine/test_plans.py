@@ -126,3 +126,8 @@ def test_a_plan_keeps_no_tensor_and_no_group(call):
     gc.collect()
     assert plans._plans
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_a_denominator_that_rounds_to_0_is_named():
+    with pytest.raises(ValueError, match=r"denominator is 0\.0 while rows count"):
+        vc.cross_entropy(torch.zeros(2, 3), torch.arange(2), denominator=1e-50)

@@ -41,3 +41,15 @@ def test_a_parameter_that_is_left_out_is_named(native_only):
 def test_a_missing_header_is_a_build_error():
     with pytest.raises(_build.BuildError, match=r"absent\.h is missing"):
         structs.read("absent.h", "Params")
+
+
+def test_a_parameter_of_another_dtype_is_refused(native_only):
+    request = _backend.Map("scale.forward", (0,), (torch.float32,))
+    with pytest.raises(TypeError, match=r"factor is torch\.float64 on cpu; expected torch\.float32"):
+        _backend.run(request, (torch.zeros(3),), {"factor": torch.ones((), dtype=torch.float64)})
+
+
+def test_a_result_that_the_pass_does_not_give_is_refused(backend):
+    request = _backend.Reduction("logsumexp", (0,), ("values", "row_status"))
+    with pytest.raises(KeyError, match="row_status"):
+        _backend.run(request, (torch.zeros(3),), {"rate": 1.0, "inverse_rate": 1.0})

@@ -11,9 +11,13 @@ import struct
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
+import torch
+
 from vcollect._build import BuildError
 
 _OUT_OF_MEMORY = 2
+_UNUSABLE_CUBIN = (200, 209, 218, 222, 500)  # invalid, for another GPU, too new, or without the function
+_RELAXED_CAPTURE = 2
 _launch_config = struct.Struct("=7I4xQ16x").pack  # CUlaunchConfig, with no attributes
 
 
@@ -23,7 +27,7 @@ class Launch:
     def __init__(self, function: c_void_p, device: int, blocks: int, threads: int, shared_bytes: int) -> None:
         self._function, self._context = function, _context(device)
         self._config = functools.partial(_launch_config, blocks, 1, 1, threads, 1, 1, shared_bytes)
-        cuda = _driver()
+        cuda = _driver_holding_the_gil()
         self._push, self._pop = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2
         self._launch = cuda.cuLaunchKernelEx
 
@@ -39,29 +43,44 @@ class Launch:
 
 
 def load_function(cubin: bytes, name: str, device: int) -> c_void_p:
-    """Loads a kernel, for as long as the process lives."""
+    """Loads a kernel, for as long as the process lives. Only a fault of the cubin is a `BuildError`."""
     module, function = c_void_p(), c_void_p()
     with _in_context(device):
-        error = _driver().cuModuleLoadData(byref(module), cubin)
-        if error == _OUT_OF_MEMORY:  # which may pass, so it is no reason to fall back for good
-            _check(error)
-        if error := error or _driver().cuModuleGetFunction(byref(function), module, name.encode()):
-            raise BuildError(f"the CUDA driver cannot load {name}: {_describe(error)}")
+        if (error := _driver().cuModuleLoadData(byref(module), cubin)) == _OUT_OF_MEMORY:
+            torch.cuda.empty_cache()
+            error = _driver().cuModuleLoadData(byref(module), cubin)
+        error = error or _driver().cuModuleGetFunction(byref(function), module, name.encode())
+    if error in _UNUSABLE_CUBIN:
+        raise BuildError(f"the CUDA driver cannot load {name}: {_describe(error)}")
+    _check(error)
     return function
 
 
 def allocate_zeros(size: int, device: int, stream: int) -> int:
-    """The address of bytes that are 0 for later work on `stream`, and that are never freed."""
+    """The address of bytes that are 0 for later work on `stream`, and never freed; 0 if there is no room."""
     pointer = c_uint64()
     with _in_context(device):
-        _check(_driver().cuMemAlloc_v2(byref(pointer), c_size_t(size)))
-        _check(_driver().cuMemsetD8Async(pointer, 0, c_size_t(size), c_void_p(stream)))
+        if (error := _driver().cuMemAlloc_v2(byref(pointer), c_size_t(size))) == _OUT_OF_MEMORY:
+            return 0
+        _check(error or _driver().cuMemsetD8Async(pointer, 0, c_size_t(size), c_void_p(stream)))
     return pointer.value
 
 
+def stream_id(stream: int) -> int:
+    """A number that no other stream ever has. A handle is used again once its stream is destroyed."""
+    number = c_uint64()
+    _check(_driver_holding_the_gil().cuStreamGetId(c_void_p(stream), byref(number)))
+    return number.value
+
+
 @functools.cache
-def _driver() -> ctypes.PyDLL:
-    # PyDLL keeps the GIL: a launch is shorter than giving it up and winning it back.
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _driver_holding_the_gil() -> ctypes.PyDLL:
+    """For calls that are shorter than giving up the GIL and winning it back."""
     return ctypes.PyDLL("libcuda.so.1")
 
 
@@ -75,16 +94,21 @@ def _context(device: int) -> c_void_p:
 
 @contextlib.contextmanager
 def _in_context(device: int) -> Iterator[None]:
+    """It also lets this thread allocate while a graph is being captured, as torch does for its own memory."""
+    mode = c_int(_RELAXED_CAPTURE)
     _check(_driver().cuCtxPushCurrent_v2(_context(device)))
+    _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
     try:
         yield
     finally:
+        _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
         _driver().cuCtxPopCurrent_v2(None)
 
 
 def _check(error: int) -> None:
     if error:
-        raise RuntimeError(f"CUDA error: {_describe(error)}")
+        kind = torch.OutOfMemoryError if error == _OUT_OF_MEMORY else RuntimeError
+        raise kind(f"CUDA error: {_describe(error)}")
 
 
 def _describe(error: int) -> str:

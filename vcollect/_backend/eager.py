@@ -24,7 +24,10 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
         plan = None if key is None else plans.remember(key, lambda: native.plan(request, inputs, {}))
     # A kernel gets no strides for a parameter.
     params = {name: _dense(x) if isinstance(x, torch.Tensor) else x for name, x in params.items()}
-    return plain.run(request, inputs, params) if plan is None else plan.run(inputs, params)
+    if plan is None:
+        return plain.run(request, inputs, params)
+    plan.check(params)
+    return plan.run(inputs, params)
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,9 @@ from vcollect._backend.passes import PASSES, Tensors, state_dtype
 
 Results = dict[str, torch.Tensor]
 
+OF_ALL_ROWS = frozenset(("totals", "loss", "divisor"))
+"""The results for which a loss is summed over its rows."""
+
 
 class Reduction(NamedTuple):
     """Reads the inputs once, and gives something for each row: what is left when `dims` are reduced."""
@@ -40,18 +43,17 @@ class Map(NamedTuple):
 
 
 def result_types(request: Reduction, inputs: Tensors) -> dict[str, tuple[Sequence[int], torch.dtype]]:
-    """The shape and dtype of each wanted result."""
+    """The shape and dtype of each wanted result. One that the pass does not give is a KeyError."""
     spec, rows = PASSES[request.name], result_shape(inputs[0].shape, request.dims)
     dtype = state_dtype(*[x.dtype for x in inputs])
-    every = {
+    every: dict[str, tuple[Sequence[int], torch.dtype]] = {
         "state": ((*rows, spec.state_fields), dtype),
         "values": (rows if spec.values == 1 else (spec.values, *rows), request.dtype or dtype),
-        "saved": ((*rows, spec.saved_fields), dtype),
-        "row_status": (rows, dtype),
-        "totals": ((3,), torch.float64),
-        "loss": ((), dtype),
-        "divisor": ((), dtype),
     }
+    if spec.saved_fields:
+        every |= {"saved": ((*rows, spec.saved_fields), dtype), "row_status": (rows, dtype)}
+    if spec.saved_fields and spec.values == 1:
+        every |= {"totals": ((3,), torch.float64), "loss": ((), dtype), "divisor": ((), dtype)}
     return {name: every[name] for name in request.results}
 
 

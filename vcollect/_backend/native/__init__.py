@@ -37,26 +37,35 @@ def plan(request: Reduction | Map, inputs: Tensors, constants: Params) -> "Reduc
         if executor is None:
             return None
     kind = MapPlan if isinstance(request, Map) else ReductionPlan
-    return kind(request, job.Arguments(todo, constants), allocations, executor, device)
+    return kind(request, todo, constants, allocations, executor, device)
 
 
 class _Plan:
     def __init__(
         self,
         request: Any,
-        arguments: job.Arguments,
+        todo: work.Work,
+        constants: Params,
         allocations: work.Allocations,
         executor: Executor | None,
         device: torch.device,
     ) -> None:
         """There is no executor for tensors that leave nothing to do."""
         self._request, self._allocations = request, allocations
-        self._executor, self._new_arguments = executor, arguments.new
+        self._executor, self._new_arguments = executor, job.Arguments(todo, constants).new
+        self._tensor_dtypes, self._device = job.tensor_dtypes(todo.variant), device
         self._gpu = device.index if device.type == "cuda" else None
         self._empty = torch_private.empty_cpu if self._gpu is None else torch_private.empty_cuda
 
     def run(self, inputs: Tensors, params: Params) -> Any:
         raise NotImplementedError
+
+    def check(self, params: Params) -> None:
+        """`run` trusts its caller, and a kernel would misread a tensor of another dtype."""
+        for name, dtypes in self._tensor_dtypes.items():
+            x = params[name]
+            if isinstance(x, torch.Tensor) and (x.dtype not in dtypes or x.device != self._device):
+                raise TypeError(f"{name} is {x.dtype} on {x.device}; expected {dtypes[0]} on {self._device}")
 
     def _run_on_own_gpu(self, inputs: Tensors, params: Params) -> Any:
         """Torch's allocator and streams go by the current device."""

@@ -1,5 +1,6 @@
 """Packs the `Job` of kernels/job.h."""
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,15 @@ from vcollect._backend.passes import Params
 
 _VALUE_TYPES = {torch.float32: "kFloat32", torch.bfloat16: "kBfloat16", torch.float16: "kFloat16"}
 _ARGUMENT_KINDS = ("Scalar", "PerRow")
+_TENSOR_TYPES = {
+    "float": (torch.float32,),
+    "int64_t": (torch.int64,),
+    "uint8_t": (torch.uint8, torch.bool),
+}
 MEMBER_ALIGNMENT = 8
+WORKSPACE = ("part_states", "partial_totals", "counters", "threads")
+"""The order in which an executor gives the fields of the workspace."""
+NO_WORKSPACE = (0,) * len(WORKSPACE)
 
 
 def declared(name: str) -> Struct:
@@ -31,15 +40,8 @@ class Arguments:
     def __init__(self, work: Work, constants: Params) -> None:
         """`constants` are the parameters that no call gives."""
         value_type = structs.constant("job.h", _VALUE_TYPES[work.value_dtype])
-        self._template: list[Any] = [
-            *[0] * (sum(work.present) + len(work.results)),
-            value_type,
-            0,
-            0,
-            0,
-            0,
-            b"",
-        ]
+        addresses = [0] * (sum(work.present) + len(work.results))
+        self._template: list[Any] = [*addresses, value_type, *NO_WORKSPACE, b""]
         entries = []
         for _, field in _param_fields(work.variant):
             entries.append((len(self._template), field.name, _kind(field)))
@@ -68,6 +70,17 @@ class Arguments:
         return values
 
 
+@functools.cache
+def tensor_dtypes(variant: Variant) -> dict[str, tuple[torch.dtype, ...]]:
+    """What each parameter that can be a tensor has to hold."""
+    tensors = {field.name: field for _, field in _param_fields(variant) if _kind(field) != "number"}
+    # A Scalar and a PerRow hold floats. The others are `const T*` or `Optional<const T>`.
+    return {
+        name: _TENSOR_TYPES["float" if field.nested else field.type.rstrip("*>").split()[-1]]
+        for name, field in tensors.items()
+    }
+
+
 class Packer:
     """Turns a list of `Arguments` into the Job of one launch."""
 
@@ -79,7 +92,7 @@ class Packer:
             "="
             + _format(addresses, declared("Tensors").size)
             + _format_of("Results", [*work.results, "value_type"])
-            + _format_of("Workspace", ["part_states", "partial_totals", "counters", "threads"])
+            + _format_of("Workspace", WORKSPACE)
             + f"{round_up(len(self.layout_and_plan), MEMBER_ALIGNMENT)}s"
             + _format(
                 params, sum(round_up(each.size, MEMBER_ALIGNMENT) for each in work.variant.param_structs)
@@ -90,7 +103,7 @@ class Packer:
 def executor_slice(work: Work) -> slice:
     """Where in a list of `Arguments` the fields of the workspace are, and after them `layout_and_plan`."""
     start = sum(work.present) + len(work.results) + 1
-    return slice(start, start + 5)
+    return slice(start, start + len(WORKSPACE) + 1)
 
 
 def _param_fields(variant: Variant) -> Iterator[tuple[int, Field]]:

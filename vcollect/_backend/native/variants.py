@@ -57,6 +57,7 @@ class Variant(NamedTuple):
         """C++ that calls this type `Pass`, and that compiles only if Python is right about it."""
         spec, formula = self.spec, f"{self.spec.struct}<{', '.join(self.arguments)}>"
         if self.transform is not None:
+            assert not spec.columns
             formula = f"Transformed<{formula}, {TRANSFORMS[self.transform]}>"
         yield f"using Pass = {formula};"
         yield f"static_assert(kIsSame<Pass::Inputs, Types<{', '.join(self.input_types)}>>);"

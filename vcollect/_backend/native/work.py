@@ -10,7 +10,7 @@ from vcollect._backend.layout import Layout
 from vcollect._backend.native import structs, variants
 from vcollect._backend.native.variants import Variant
 from vcollect._backend.passes import PASSES, TYPE_NAMES, Tensors
-from vcollect._backend.requests import Map, Reduction, result_types
+from vcollect._backend.requests import OF_ALL_ROWS, Map, Reduction, result_types
 
 Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """The shape, strides and dtype of a new tensor."""
@@ -30,7 +30,7 @@ class Work(NamedTuple):
 
     @property
     def wants_totals(self) -> bool:
-        return "totals" in self.results or "loss" in self.results
+        return not OF_ALL_ROWS.isdisjoint(self.results)
 
     @property
     def present(self) -> list[bool]:

@@ -21,6 +21,7 @@ from vcollect._backend.plain.fields import Fields
 from vcollect._backend.plain.loss import if_row_counts
 from vcollect._backend.plain.max_sum import weigh
 from vcollect._backend.requests import (
+    OF_ALL_ROWS,
     Map,
     Reduction,
     Results,
@@ -63,8 +64,9 @@ def _finish(request: Reduction, state: Fields, params: Params) -> Results:
     found["row_status"] = status = twin.row_status(state, named)
     (found["values"],) = if_row_counts(status, found["values"])
     found["saved"] = torch.stack(list(twin.save(state, status)), -1)
-    if "totals" in request.results or "loss" in request.results:
-        found["totals"] = totals.totals_of(found["values"], status)
+    if not OF_ALL_ROWS.isdisjoint(request.results):
+        wide = torch.float64 if "totals" in request.results else status.dtype  # which not every device has
+        found["totals"] = totals.totals_of(found["values"].to(wide), status.to(wide))
         found["loss"], found["divisor"] = totals.average(found["totals"], params)
     return found
 

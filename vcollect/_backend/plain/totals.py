@@ -6,8 +6,9 @@ from vcollect._backend.passes import Params
 
 
 def totals_of(losses: torch.Tensor, row_status: torch.Tensor) -> torch.Tensor:
-    """The sum of the rows' losses, the number of rows that count, and the number of faults."""
-    return torch.stack([losses.sum(), row_status.nansum(), row_status.isnan().sum().to(losses.dtype)])
+    """The sum of the rows' losses, how many rows count, and whether any has a fault."""
+    status = row_status.sum()
+    return torch.stack([losses.sum(), status.nan_to_num(0), status.isnan().to(status.dtype)])
 
 
 def average(totals: torch.Tensor, params: Params) -> tuple[torch.Tensor, torch.Tensor]:

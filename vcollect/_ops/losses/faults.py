@@ -21,8 +21,8 @@ def raise_any(
     if failed and message is None:
         if len(faulty := row_status.isnan().nonzero()):
             message = _row_error(call, coverage, params, tuple(faulty[0].tolist()))
-        elif not 0 < denominator < torch.inf:
-            message = f"denominator is {float(denominator)} while rows count; expected a positive number"
+        elif not 0 < (rounded := float(torch.as_tensor(denominator, dtype=call.plan.dtype))) < torch.inf:
+            message = f"denominator is {rounded} while rows count; expected a positive number"
     if checks.active():
         checks.share_error(
             call.name, (call.vocab, call.batch), row_status, ValueError(message) if message else None

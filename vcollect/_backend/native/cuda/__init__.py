@@ -35,6 +35,7 @@ class _Executor:
         self._device, self._inputs, self._workspace = device, len(work.addresses), job.executor_slice(work)
         self._counters, self._totals_bytes = schedule.counters, schedule.totals_bytes
         self._scratch_bytes = self._totals_bytes + 4 * schedule.part_states * work.variant.spec.state_fields
+        assert self._counters <= workspace.COUNTERS
         # Another thread's kernel could come between two launches, and use the stream's scratch too.
         self._shares_scratch = len(launches) == 1 and self._scratch_bytes <= workspace.SCRATCH_BYTES
         self._launch, self._read_parts = launches[-1], None
@@ -73,6 +74,8 @@ class _Executor:
         assert self._read_parts is not None
         (launch, first), start, stop = self._read_parts, self._workspace.start, self._workspace.stop
         inputs, results, params = arguments[: self._inputs], arguments[self._inputs : start], arguments[stop:]
-        no_workspace = 0, 0, 0, 0
-        launch.run(stream, first.pack(*inputs, part_states, 0, *no_workspace, first.layout_and_plan, *params))
-        return [part_states, *results, *no_workspace, self._job.layout_and_plan, *params]
+        value_type, unused = results[-1], job.NO_WORKSPACE
+        launch.run(
+            stream, first.pack(*inputs, part_states, value_type, *unused, first.layout_and_plan, *params)
+        )
+        return [part_states, *results, *unused, self._job.layout_and_plan, *params]

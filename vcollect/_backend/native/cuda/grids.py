@@ -11,7 +11,7 @@ from vcollect._backend.native.cuda.kernels import Kernel, max_steps
 from vcollect._backend.native.work import Work
 
 MOST_GROUPS = 1024
-"""Of blocks that count themselves off together, in a merge and on the lowest level of a sum tree."""
+"""Blocks count themselves off in at most this many groups, since each group takes a counter."""
 
 _WAVES = 4  # long rows are split until the work fills the device this often, so that its last wave is small
 _LEAST_FAN_IN = 128  # what a warp loads at once
@@ -44,6 +44,7 @@ class RowPlan(NamedTuple):
     log2_team: int
     packs_per_split: int
     splits: int
+    tree: SumTree = SumTree()
     blocks_per_group: int = 0
     merge: MergePlan = MergePlan()
 

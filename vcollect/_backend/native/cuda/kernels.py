@@ -113,6 +113,7 @@ def map_columns(variant: Variant, pack: int) -> Kernel:
 
 def tiles(variant: Variant, pack: int) -> Kernel:
     """`threads` is the most that a tile can have."""
+    # Losses, and a gradient with three upstreams, need more registers than the rest.
     is_lean = pack == 1 and not variant.spec.saved_fields and variant.name != "token_stats.gradient"
     resident_blocks = 3 if len(variant.input_types) > 1 else 6 if is_lean else 5
     elements = _MAP_SLICE if variant.spec.outputs else _reduce_slice(variant)
@@ -150,7 +151,10 @@ def unit(kernel: Kernel) -> Unit:
     variant, (header, plan) = kernel.variant, _TRAVERSALS[kernel.traversal]
     action = "merge" if kernel.traversal == "states" else "map" if variant.spec.outputs else "reduce"
     name = f"{variant.name}-merge" if action == "merge" else _name(kernel)
-    bounds = ", ".join(str(bound) for bound in (kernel.threads, kernel.resident_blocks) if bound)
+    blocks = kernel.resident_blocks
+    if blocks and variant.transform:
+        blocks = 2 * blocks // 3  # for the registers that the transform needs
+    bounds = ", ".join(str(bound) for bound in (kernel.threads, blocks) if bound)
     constants = {
         "kThreads": kernel.threads,
         "kPack": kernel.pack,

@@ -100,16 +100,15 @@ def _reduce_rows(work: Work, pack: int, unaligned: bool, capacity: int) -> Sched
     blocks, parts = plan.blocks(layout, kernel.threads), _parts(layout, plan.splits)
     if parts == 1:
         tree = _tree(work, blocks)
-        return Schedule(
-            (Step(kernel, plan._replace(merge=MergePlan(tree=tree)), blocks, kernel.threads),), tree=tree
-        )
+        return Schedule((Step(kernel, plan._replace(tree=tree), blocks, kernel.threads),), tree=tree)
 
     log2_merge_team = grids.log2_merge_team(parts, layout.rows, kernel.threads)
     if layout.lines == layout.rows:  # the splits of a row are adjacent, so whole blocks read a group of rows
         teams = kernel.threads >> plan.log2_team
-        blocks_per_split = ceil_div(layout.rows, grids.MOST_GROUPS * teams)
-        rows_per_group, blocks_per_group = blocks_per_split * teams, blocks_per_split * plan.splits
-    elif layout.rows << log2_merge_team <= kernel.threads:  # any block reads any row, but one can merge all
+        rows_per_group = teams * ceil_div(layout.rows, grids.MOST_GROUPS * teams)
+        blocks_per_group = rows_per_group * plan.splits // teams
+    elif layout.rows << log2_merge_team <= kernel.threads:
+        # A row has several lines, as in the sum of a whole view, and the rows are few: they form one group.
         rows_per_group, blocks_per_group = layout.rows, blocks
     else:
         return _then_merge(work, Step(kernel, plan, blocks, kernel.threads), plan.splits)
