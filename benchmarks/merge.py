@@ -17,7 +17,13 @@ from vcollect._cli.output import print_table
 from vcollect._ops.losses.loss import temperature_params
 
 PASS = "kl_logits"
-PARAMS = {**temperature_params(1), "mask": None, "by_row_count": True, "denominator": 1.0}
+PARAMS = {
+    **temperature_params(1),
+    "mask": None,
+    "mask_is_bool": False,
+    "by_row_count": True,
+    "denominator": 1.0,
+}
 
 
 def measure(ranks: int, tokens: int, classes: int, device: torch.device) -> list[str]:

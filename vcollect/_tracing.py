@@ -1,5 +1,6 @@
 """Tells which of torch's tracers and transforms is running. Most of this has only a private API."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -25,6 +26,8 @@ _has_key = torch._C._dispatch_tls_is_dispatch_key_included
 
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 """Whether the running backward may be run again, as after `retain_graph=True`."""
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+"""The hooks that would see a tensor saved now, as under activation checkpointing, or None."""
 assert_layout = torch._C._dynamo.guards.assert_size_stride  # type: ignore[attr-defined]
 """Raises AssertionError unless a tensor has these sizes and strides, faster than either can be read."""
 
@@ -77,11 +80,11 @@ def in_forward_ad() -> bool:
 
 def in_transform() -> bool:
     """Whether a transform of `torch.func` is running."""
-    return torch._C._are_functorch_transforms_active()
+    return _in_transform()
 
 
 def in_jit_trace() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+    return not torch.compiler.is_compiling() and _in_jit_trace()
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -102,7 +105,7 @@ def run_while_compiling(function: F) -> F:
 def _in_make_fx() -> bool:
     if torch._C._get_dispatch_mode(_PROXY) is not None:
         return True
-    return torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    return _has_key(_PRE_DISPATCH)
 
 
 def _in_functionalize() -> bool:

@@ -9,9 +9,9 @@
 namespace vc {
 
 struct Mixture {
-  Optional<const uint8_t> mask;
   Temperature temperature;
   const float* kl_logits_saved;
+  bool has_mask;
   float share_p, share_q;  // beta and 1 - beta, rounded so that they add up to 1, and equal rows give just 0
   float lowest_logit;      // relative to the maximum: it has weight 0, and keeps the logarithms finite
 };
@@ -22,7 +22,7 @@ struct JsdRow : MaskedRow {
 
 VC_INLINE JsdRow jsd_row(const Mixture& mixture, RowIndex index) {
   const auto kl = fetch_fields<KlSaved>(mixture.kl_logits_saved, index);
-  return {{masked_row(mixture.mask, index).skipped, kl.row_status},
+  return {{was_skipped<KlSaved>(mixture.has_mask, mixture.kl_logits_saved, index), kl.row_status},
           {kl.max_p, kl.max_q},
           {log(kl.sum_p) * -kLog2e, log(kl.sum_q) * -kLog2e}};
 }

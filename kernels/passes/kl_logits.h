@@ -6,7 +6,7 @@
 namespace vc {
 
 struct KlLogitsParams {
-  Optional<const uint8_t> mask;
+  RowMask rows;
   Temperature temperature;
   Averaging averaging;
   float vocab_ranks;
@@ -20,7 +20,7 @@ struct KlLogits : KlLogitsParams {
   using Saved = KlSaved;
   static constexpr int kValues = 1;
 
-  VC_INLINE Row row(RowIndex index) const { return masked_row(mask, index); }
+  VC_INLINE Row row(RowIndex index) const { return masked_row(rows, index); }
   VC_INLINE float padding(int) const { return -kInf; }
   VC_INLINE State identity() const { return {MaxSum::empty(), MaxSum::empty(), Real{}, Real{}, Real{}}; }
 
@@ -87,11 +87,10 @@ struct KlLogits : KlLogitsParams {
 };
 
 struct KlLogitsGradientParams {
-  Optional<const uint8_t> mask;
   Temperature temperature;
   LossGradient upstream;
   const float* saved;
-  bool needs_grad_p;
+  bool has_mask, needs_grad_p;
 };
 
 // The gradient of logits / temperature is p * (log(p / q) - KL) for p's, and q - p for q's.
@@ -108,7 +107,12 @@ struct KlLogitsGradient : KlLogitsGradientParams {
     // If either side has no softmax, neither has a gradient.
     const Real grad =
         row_factor(upstream, index, temperature.inverse_temperature) + (kl.sum_p + kl.sum_q) * 0.0f;
-    return {masked_row(mask, index), kl.max_p, kl.max_q, grad / kl.sum_p, grad / kl.sum_q, kl.mean_gap};
+    return {{was_skipped<KlSaved>(has_mask, saved, index)},
+            kl.max_p,
+            kl.max_q,
+            grad / kl.sum_p,
+            grad / kl.sum_q,
+            kl.mean_gap};
   }
 
   template <int N>

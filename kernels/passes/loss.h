@@ -25,10 +25,24 @@ VC_INLINE LabelledRow labelled_row(const Labels& labels, RowIndex index) {
   return {{skipped, splat(skipped ? 0.0f : 1.0f)}, here ? int64_t(column) : -1, Real{}};
 }
 
-// In a mask, 1 is a row that counts and 0 one that does not. Anything else is a fault.
-VC_INLINE MaskedRow masked_row(Optional<const uint8_t> mask, RowIndex index) {
-  const int entry = mask.given() ? mask.data[first_row(index)] : 1;
-  return {entry == 0, splat(entry > 1 ? kNaN : entry)};
+// In a mask, 1 is a row that counts and 0 one that does not. Anything else is a fault, or true in a bool.
+struct RowMask {
+  Optional<const uint8_t> mask;
+  bool mask_is_bool;
+};
+
+VC_INLINE MaskedRow masked_row(const RowMask& rows, RowIndex index) {
+  const int entry = rows.mask.given() ? rows.mask.data[first_row(index)] : 1;
+  return {entry == 0, splat(entry <= 1 ? entry : rows.mask_is_bool ? 1.0f : kNaN)};
+}
+
+// Whether a later pass skips a row, by the `row_status` that is the last field of its Saved. So only the
+// first pass reads the mask, and the caller may use its memory again at once. Without a mask, the loads of
+// the logits need not wait for this one.
+template <class Saved>
+VC_INLINE bool was_skipped(bool has_mask, const float* saved, RowIndex index) {
+  static_assert(offsetof(Saved, row_status) == sizeof(Saved) - sizeof(Real));
+  return has_mask && saved[(first_row(index) + 1) * kFields<Saved> - 1] == 0;
 }
 
 // A row has to count on all the ranks that hold a part of it, or on none.

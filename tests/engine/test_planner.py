@@ -59,7 +59,9 @@ def some_work(draw):
         for each in spec.inputs.split()
     )
     if not spec.outputs:
-        results = draw(st.sampled_from([("state",), ("loss", "saved")])) if is_loss else ("values",)
+        results = draw(
+            st.sampled_from([("state",), ("loss",) if is_loss and spec.values == 1 else ("values",)])
+        )
         return works.of_reduction(Reduction(name, dims, results), inputs)[0]
     outputs = [dtypes.get(each, torch.float32) for each in spec.outputs.split()]
     if len(outputs) > 1 and draw(st.booleans()):

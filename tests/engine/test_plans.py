@@ -4,6 +4,7 @@ import gc
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,6 +23,9 @@ CALLS = {
     "kl_div": lambda x, group: vc.kl_div(x, x.sigmoid(), sharding=vc.Sharding(vocab=group)),
     "jsd": lambda x, group: vc.jsd_with_logits(x, x.flip(0), sharding=vc.Sharding(vocab=group)),
     "cross_entropy": lambda x, group: vc.cross_entropy(x, labels_of(x), sharding=vc.Sharding(vocab=group)),
+    "linear": lambda x, group: vc.linear_cross_entropy(
+        x, x.detach(), labels_of(x), sharding=vc.Sharding(vocab=group)
+    ),
     "merge_states": lambda x, group: vc.all_merge_states(x, x[:, 0], group)[0],
 }
 
@@ -131,3 +135,45 @@ def test_a_plan_keeps_no_tensor_and_no_group(call):
 def test_a_denominator_that_rounds_to_0_is_named():
     with pytest.raises(ValueError, match=r"denominator is 0\.0 while rows count"):
         vc.cross_entropy(torch.zeros(2, 3), torch.arange(2), denominator=1e-50)
+
+
+def test_numpy_denominators_and_lists_of_dimensions_share_a_plan(monkeypatch):
+    x = Draw(0).normal(3, 40)
+    total, rows = vc.cross_entropy(x, labels_of(x), denominator=1), vc.logsumexp(x, (1,))
+    forbid_planning(monkeypatch)
+    for denominator in (np.int64(3), np.float16(4)):
+        assert vc.cross_entropy(x, labels_of(x), denominator=denominator) == total / float(denominator)
+    assert torch.equal(vc.logsumexp(x, [1]), rows)
+
+
+def test_a_plan_that_is_made_while_another_thread_compiles_still_finds_bad_labels(monkeypatch):
+    plans.forget()
+    x = torch.zeros(2, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # as some releases show it
+        vc.cross_entropy(x, torch.tensor([0, 1]))
+    with pytest.raises(ValueError, match="target is 9"):
+        vc.cross_entropy(x, torch.tensor([0, 9]))
+
+
+def test_a_plan_of_a_fused_loss_follows_autocast():
+    hidden, weight = Draw(0).normal(2, 6, 64)
+    for dtype in (torch.float32, torch.bfloat16, torch.float32):
+        with torch.autocast("cpu", enabled=dtype is torch.bfloat16):
+            value, logits = (
+                vc.linear_cross_entropy(hidden, weight, labels_of(hidden)),
+                F.linear(hidden, weight),
+            )
+        assert logits.dtype is dtype
+        assert_value(value, F.cross_entropy(logits.double(), labels_of(hidden)))
+
+
+def test_options_at_the_edge_of_their_types():
+    x, other = Draw(0).normal(2, 3, 9).unbind()
+    labels, total = torch.arange(3), F.cross_entropy(x.double(), torch.arange(3), reduction="sum")
+    assert vc.cross_entropy(x, labels, denominator=3.402e38).item() == pytest.approx(
+        total.item() / 3.402e38, rel=1e-5, abs=0
+    )
+    assert_value(vc.cross_entropy(x, labels, ignore_index=2**63), total / 3)
+    nearly_1 = np.longdouble(1) - np.longdouble(1e-18)
+    assert vc.jsd_with_logits(x, other, beta=nearly_1) == vc.kl_div_with_logits(x, other, reverse=True)

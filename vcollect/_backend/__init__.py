@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from vcollect import _build
-from vcollect._backend import eager, native, operators, plans, selection, stored_graphs
+from vcollect._backend import eager, native, operators, plans, selection
+from vcollect._backend import stored_graphs as stored_graphs  # it registers operators
 from vcollect._backend.layout import result_shape
 from vcollect._backend.native.catalog import all_units, backend_name, probe_unit
 from vcollect._backend.native.read_all import read_all
@@ -39,7 +40,6 @@ __all__ = [
     "result_shape",
     "run",
     "state_dtype",
-    "stored_graphs",
     "totals_of",
 ]
 

@@ -1,6 +1,7 @@
 """`vcollect build`: compile every kernel ahead of time."""
 
 import argparse
+import os
 
 import torch
 
@@ -76,7 +77,7 @@ def _targets(names: list[str]) -> list[Target]:
             check_tools(cpu)
             targets.add(cpu)
         except MissingToolError as error:
-            if not targets:
+            if not targets or os.environ.get("CXX"):  # whoever names a compiler wants it used
                 raise
             progress(f"The CPU kernels are left out, because {error}")
     return sorted(targets)

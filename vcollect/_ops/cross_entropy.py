@@ -62,19 +62,14 @@ def cross_entropy_loss(dtype: torch.dtype, ignore_index: int, label_smoothing: f
 
 
 def _with_any_smoothing(dtype: torch.dtype, ignore_index: int, label_smoothing: float) -> Loss:
-    options = {"label_smoothing": arguments.constant(label_smoothing), "ignore_index": _label(ignore_index)}
-    return Loss(("cross_entropy",), params=options, options=options)
-
-
-def _label(ignore_index: int) -> int:
     ignore_index = arguments.integer("ignore_index", ignore_index)
-    if (
-        isinstance(ignore_index, int)
-        and not torch.compiler.is_compiling()
-        and not -(2**63) <= ignore_index < 2**63
-    ):
-        raise ValueError(f"ignore_index is {ignore_index}; expected a label, which fits an int64")
-    return ignore_index
+    options = {"label_smoothing": arguments.constant(label_smoothing), "ignore_index": ignore_index}
+    return Loss(("cross_entropy",), {**options, "ignore_index": _as_label(ignore_index)}, options)
+
+
+def _as_label(ignore_index: int) -> int:
+    """One that no int64 can equal becomes the lowest int64."""
+    return ignore_index if torch.compiler.is_compiling() or -(2**63) <= ignore_index < 2**63 else -(2**63)
 
 
 def cross_entropy_unbounded(
@@ -127,10 +122,13 @@ def token_stats(
 
 
 def _token_stats_loss(dtype: torch.dtype, temperature: float, ignore_index: int) -> Loss:
-    ignore_index, temperature = _label(ignore_index), arguments.temperature(temperature)
+    ignore_index, temperature = (
+        arguments.integer("ignore_index", ignore_index),
+        arguments.temperature(temperature),
+    )
     return Loss(
         ("token_stats",),
-        params={**temperature_params(temperature), "ignore_index": ignore_index},
+        params={**temperature_params(temperature), "ignore_index": _as_label(ignore_index)},
         options={"temperature": temperature, "ignore_index": ignore_index},
         upstream=("grad_logprob", "grad_entropy", "grad_logsumexp"),
     )

@@ -75,7 +75,7 @@ def jsd_with_logits(
         "jsd_with_logits",
         jsd_loss,
         (temperature, beta),
-        *p_and_q(student, teacher, isinstance(beta, (int, float, np.number)) and bool(beta == 1)),
+        *p_and_q(student, teacher, _is_one(beta)),
         mask=mask,
         reduction=reduction,
         denominator=denominator,
@@ -106,6 +106,13 @@ def jsd_loss(dtype: torch.dtype, temperature: float, beta: float) -> Loss:
     share_p, share_q = _shares(beta, dtype)
     mixture = {"share_p": share_p, "share_q": share_q, "lowest_logit": -1e4 / params["rate"]}
     return Loss(("kl_logits", "jsd"), {**params, **mixture}, options)
+
+
+def _is_one(beta: object) -> bool:
+    """As `jsd_loss` will find, which checks it."""
+    if isinstance(beta, (np.integer, np.floating)):
+        beta = float(beta)
+    return isinstance(beta, (int, float)) and beta == 1
 
 
 def _shares(beta: float, dtype: torch.dtype) -> tuple[float, float]:

@@ -13,9 +13,12 @@ GATHER_LIMIT = 1 << 18
 """The most floats that a rank gathers in one step. Past that, bytes cost more than a second collective."""
 
 
-def raises_on_data(like: torch.Tensor) -> bool:
-    """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU."""
-    return (checks.active() or like.device.type == "cpu") and not _tracing.is_traced(like)
+def raises_on_data(like: torch.Tensor, untraced: bool = False) -> bool:
+    """Whether a fault in the data raises. If not, it gives NaN: looking would wait for the GPU.
+
+    A plan that is known to be `untraced` says so, since another thread's compiler can show here too.
+    """
+    return (checks.active() or like.device.type == "cpu") and (untraced or not _tracing.is_traced(like))
 
 
 def is_large(state: torch.Tensor, group: ProcessGroup) -> bool:

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect._ranks import checks, collectives
 from vcollect._ranks.columns import Coverage
+from vcollect._ranks.headers import Mesh
 from vcollect._ranks.sharding import UNSPLIT, Sharding, resolve
 
 from . import arguments, dtensors, planning
 from .autograd import UNOBSERVED, apply, first_order, save
 from .exchange import raises_on_data
 from .kl_div_plan import Plan, facts, make_plan, restore_padding, views
-
-Mesh = tuple[ProcessGroup | None, ProcessGroup | None]
 
 
 def kl_div(

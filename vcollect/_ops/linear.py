@@ -1,32 +1,20 @@
-"""Losses fused with the output layer: the public functions and their checks."""
+"""Losses fused with the output layer: the public functions."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
 
-from vcollect import _backend as backend
 from vcollect._ranks import checks
 from vcollect._ranks.sharding import Sharding, resolve
 
-from . import arguments, linear_chunks
-from .autograd import is_recorded
+from . import linear_chunks, planning
 from .cross_entropy import cross_entropy_loss
-from .divergences import kl_loss
-from .exchange import raises_on_data
+from .divergences import kl_loss, p_and_q
 from .linear_chunks import Layer
+from .linear_plan import PREFIXES, Tensors, autocast_dtype, facts, make_plan
 from .losses import Denominator, Loss, row_arguments
-from .losses import plan as loss_plan
-from .losses.plan import Call, LossPlan
-
-_CHUNK_BYTES = {"cpu": 128 << 20}
-_GPU_CHUNK_BYTES = 1088 << 20  # of logits and hidden states
-# Each chunk costs a pass over the weight's fp32 gradient. At half of _ENOUGH_ROWS, that adds 4% to a KL.
-_ENOUGH_ROWS, _MOST_ROWS = 4096, 8192
-_USUAL_VOCAB_SIZE = 131072
-
-Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+from .losses.plan import Call
 
 
 def linear_cross_entropy(
@@ -60,8 +48,9 @@ def linear_cross_entropy(
     """
     return _untraced(
         "linear_cross_entropy",
-        lambda dtype: cross_entropy_loss(dtype, ignore_index, label_smoothing),
-        {"": (hidden, weight, bias)},
+        cross_entropy_loss,
+        (ignore_index, label_smoothing),
+        [(hidden, weight, bias)],
         0,
         target,
         None,
@@ -97,9 +86,10 @@ def linear_kl_div(
     """
     return _untraced(
         "linear_kl_div",
-        lambda dtype: kl_loss(dtype, temperature, reverse),
-        {"": (hidden, weight, bias), "teacher_": (teacher_hidden, teacher_weight, teacher_bias)},
-        0 if reverse is True else 1,  # KL(p ‖ q) takes p first
+        kl_loss,
+        (temperature, reverse),
+        [(hidden, weight, bias), (teacher_hidden, teacher_weight, teacher_bias)],
+        p_and_q(hidden, teacher_hidden, reverse is True)[1].index("student"),
         None,
         mask,
         chunk_size,
@@ -118,8 +108,9 @@ def _untraced(*args: Any) -> torch.Tensor:
 
 def _run(
     name: str,
-    describe: Callable[[torch.dtype], Loss],
-    given: dict[str, Tensors],
+    describe: Callable[..., Loss],
+    options: tuple[Any, ...],
+    given: list[Tensors],
     student_index: int,
     labels: torch.Tensor | None,
     mask: torch.Tensor | None,
@@ -129,113 +120,24 @@ def _run(
     denominator: Denominator,
     sharding: Sharding | None,
 ) -> torch.Tensor:
-    """`given` has the student's tensors, then any teacher's, by the prefix of their arguments' names.
+    """`given` has the student's tensors, then any teacher's. `losses.compute` describes the rest.
 
     `student_index` is the place of the student's logits among those that the loss takes.
     """
-    (mesh, placement), hidden = resolve(sharding), given[""][0]
-    denominator = row_arguments.beside(denominator, hidden)
+    (mesh, placement), hidden, has_teacher = resolve(sharding), given[0][0], len(given) > 1
+    denominator = row_arguments.as_number_if_possible(denominator, hidden)
+    as_tensor, number = row_arguments.for_plan(denominator)
+    tensors = *given[0], *(given[1] if has_teacher else (None, None, None)), labels, mask, as_tensor
+    of_layers = has_teacher, autocast_dtype(hidden), chunk_size, reduce_hidden_grad
+    options = *of_layers, reduction, number, placement, describe, *options
+    plan = planning.find_agreed(
+        name, mesh, make_plan, tensors, options, facts, given, labels, mask, denominator, placement
+    )
 
-    def check() -> tuple[LossPlan, list[Layer], int]:
-        arguments.flag("reduce_hidden_grad", reduce_hidden_grad)
-        layers = [_check_layer(prefix, *tensors, hidden) for prefix, tensors in given.items()]
-        shapes = {
-            f"{prefix}hidden @ {prefix}weight.T": torch.Size((*x.shape[:-1], len(weight)))
-            for prefix, (x, weight, _) in given.items()
-        }
-        dtype = backend.state_dtype(*[layer.dtype for layer in layers])
-        plan = loss_plan.check(
-            describe(dtype), shapes, hidden, dtype, labels, mask, reduction, denominator, placement
-        )
-        reads = loss_plan.plan_reads(plan, 2, None, ("values", "row_status", "saved"), placement)
-        plan = plan._replace(reads=reads, raises_on_data=raises_on_data(hidden))
-        return plan, layers, _chunk_size(chunk_size, layers, plan.columns.vocab_size, mesh[0])
-
-    def facts(found: tuple[LossPlan, list[Layer], int]) -> list[checks.Facts]:
-        of_vocab, of_batch = loss_plan.facts(found[0], given[""], labels, mask, denominator, placement)
-        return [
-            {
-                **of_vocab,
-                "chunk_size": found[2],
-                "reduce_hidden_grad": reduce_hidden_grad,
-                **{f"{prefix}hidden": x for prefix, (x, _, _) in given.items()},
-            },
-            of_batch,
-        ]
-
-    plan, layers, rows = checks.validate(name, mesh, hidden, check, facts)
-    for prefix, (_, weight, _) in given.items():
+    student, *teachers = [Layer(*each, dtype) for each, dtype in zip(given, plan.dtypes, strict=True)]
+    for prefix, (_, weight, _) in zip(PREFIXES, given, strict=False):
         checks.expect_shards(f"{prefix}weight", weight, (0,), mesh[0])
-    per_call = row_arguments.for_kernels(labels, mask, denominator, hidden, plan.dtype)
-    job = linear_chunks.Job(
-        Call(name, plan, *mesh), layers[1:], student_index, per_call, rows, reduce_hidden_grad
-    )
-    return linear_chunks.compute(job, layers[0])
-
-
-def _check_layer(
-    prefix: str, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, like: torch.Tensor
-) -> Layer:
-    named = {f"{prefix}hidden": hidden, f"{prefix}weight": weight}
-    if bias is not None:
-        named[f"{prefix}bias"] = bias
-    for name, x in named.items():
-        if arguments.is_dtensor(x):
-            raise TypeError(f"{name} is a DTensor; expected an ordinary tensor. {_dtensor_advice(name)}")
-        arguments.floating(name, x)
-        arguments.same_device(name, x, "hidden", like)
-    if (
-        hidden.ndim == 0
-        or weight.ndim != 2
-        or hidden.shape[-1] != weight.shape[1]
-        or (bias is not None and bias.shape != weight.shape[:1])
-    ):
-        shapes = ", ".join(f"{name} has shape {tuple(x.shape)}" for name, x in named.items())
-        raise ValueError(f"{shapes}; expected [..., H] and [classes, H], and [classes] for a bias")
-    dtypes = {_linear_dtype(x) for x in named.values()}
-    if len(dtypes) > 1:
-        found = ", ".join(f"{name} has dtype {x.dtype}" for name, x in named.items())
-        raise TypeError(f"{found}; expected one dtype, as F.linear does")
-    return Layer(hidden, weight, bias, dtypes.pop())
-
-
-def _dtensor_advice(name: str) -> str:
-    """The placements do not tell FSDP2 from tensor parallelism, and each needs another remedy."""
-    if name.endswith("hidden"):
-        return f"Pass {name}.full_tensor()"
-    return (
-        f"Under FSDP2, make this call inside the forward of the module that owns it, or pass "
-        f'{name}.full_tensor(grad_placements=[Partial("avg")] * {name}.device_mesh.ndim), with '
-        'Sharding(batch=group, grad_sync="mean"). Under tensor parallelism, pass '
-        f"{name}.to_local(), with Sharding(vocab={name}.device_mesh, vocab_size=len({name}))"
-    )
-
-
-def _linear_dtype(x: torch.Tensor) -> torch.dtype:
-    """The dtype in which `F.linear` takes x."""
-    kind = x.device.type
-    cast = (
-        x.dtype is not torch.float64
-        and torch.amp.is_autocast_available(kind)
-        and torch.is_autocast_enabled(kind)
-    )
-    return torch.get_autocast_dtype(kind) if cast else x.dtype
-
-
-def _chunk_size(
-    given: int | None, layers: list[Layer], vocab_size: int | None, vocab: ProcessGroup | None
-) -> int:
-    if given is not None:
-        if arguments.integer("chunk_size", given) < 1:
-            raise ValueError(f"chunk_size is {given}; expected at least 1")
-        return int(given)
-    weight = layers[0].weight
-    # Ranks that split the vocabulary have to make the same chunks, so their own widths must play no part.
-    width = len(weight) if vocab is None else -(-(vocab_size or _USUAL_VOCAB_SIZE) // vocab.size())
-    row_bytes = sum((width + layer.weight.shape[1]) * layer.dtype.itemsize for layer in layers)
-    budget = _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES)
-    rows = min(_MOST_ROWS, budget // row_bytes)
-    if weight.is_cuda and vocab is None and is_recorded(weight):
-        # The weight's gradient is made after the last chunk has gone, so the chunks can have its memory too.
-        rows = max(rows, min(_ENOUGH_ROWS, (budget + weight.nbytes) // row_bytes))
-    return rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
+    per_call = row_arguments.for_kernels(labels, mask, denominator, hidden, plan.loss.dtype)
+    call = Call(name, plan.loss, *mesh)
+    job = linear_chunks.Job(call, teachers, student_index, per_call, plan.chunk_size, reduce_hidden_grad)
+    return linear_chunks.compute(job, student)

@@ -195,6 +195,8 @@ class _LinearLoss(torch.autograd.Function):
         others: Sequence[torch.Tensor | None]
         if gradients is None:
             kept |= {name: job.per_call[name] for name in _PER_ROW if name in job.per_call}
+            if "mask" in kept:
+                kept["mask"] = kept["mask"].clone()  # the caller may use its memory again at once
             others = [x for teacher in job.teachers for x in teacher[:3]]
         else:
             kept, others = {"divisor": kept["divisor"]}, gradients.finish()

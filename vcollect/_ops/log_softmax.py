@@ -45,7 +45,7 @@ def _make_plan(
     dim: int,
     dtype: torch.dtype | None,
     is_split: bool,
-    default_dtype: torch.dtype,
+    default_dtype: torch.dtype,  # what integers are promoted to, so it has to be in the key
 ) -> logsumexp.Plan:
     logsumexp.check_input(x, dtype)
     dim = arguments.dim(dim, x.ndim or 1)

@@ -1,5 +1,6 @@
 """log(sum(exp(x))) over dimensions that may be split across ranks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,8 +44,9 @@ def logsumexp(
             group,
             lambda local, ranks: logsumexp(local, dim, keepdim, group=ranks, dtype=dtype),
         )
-    if type(dim) is tuple and not all([type(each) is int for each in dim]):  # noqa: C419 (for torch.compile)
-        dim = list(dim)  # which is checked on every call, while (1.0,) would find the plan of (1,)
+    if type(dim) is not int and isinstance(dim, (tuple, list)):
+        # A list has no hash, and so is checked on every call. In a tuple, 1.0 would find the plan of 1.
+        dim = tuple(dim) if all([type(each) is int for each in dim]) else list(dim)  # noqa: C419 (for torch.compile)
     return _run("logsumexp", x, dim, keepdim, None if group is None else groups.optional(group), dtype)
 
 
@@ -61,7 +63,7 @@ def all_logsumexp(x: torch.Tensor, group: Group | None, *, dtype: torch.dtype | 
 
 def base_params(base: str = "e") -> dict[str, float]:
     """The kernels' parameters for a base. They are no globals, which torch.compile would make variables."""
-    rate = 1.0 if base == "2" else 1.4426950408889634
+    rate = 1.0 if base == "2" else math.log2(math.e)
     return {"rate": rate, "inverse_rate": 1 / rate}
 
 
@@ -132,7 +134,7 @@ def _make_plan(
     keepdim: bool,
     dtype: torch.dtype | None,
     is_split: bool,
-    default_dtype: torch.dtype,
+    default_dtype: torch.dtype,  # what integers are promoted to, so it has to be in the key
 ) -> Plan:
     check_input(x, dtype)
     arguments.flag("keepdim", keepdim)

@@ -8,10 +8,10 @@ import torch
 
 from vcollect import _backend as backend
 from vcollect._backend import memory, plans
-from vcollect._ops.autograd import save, types_of
+from vcollect._ops.autograd import types_of
 from vcollect._ranks import checks
 from vcollect._ranks.headers import Facts, Mesh
-from vcollect._tracing import ORDINARY_TYPES, assert_layout, is_watched
+from vcollect._tracing import ORDINARY_TYPES, assert_layout, is_watched, saved_tensor_hooks
 
 Plan = TypeVar("Plan")
 
@@ -30,7 +30,7 @@ def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any
             key = plans.key_of(
                 (make, torch.is_grad_enabled(), checks.in_checked_block(), options, *map(type, options)),
                 tensors,
-                True,
+                ordinary=True,
             )
             plan = plans.find(key)
         except (TypeError, RuntimeError):  # an option with no hash, or a tensor with no strides or memory
@@ -63,7 +63,7 @@ def find_agreed(
 class PlannedBackward:
     """A backward of one pass, for as long as autograd gives back the very tensors that forward has saved.
 
-    It is so unless a hook or an assignment to `.data` has come between, and telling that takes less time than
+    It does unless an assignment to `.data`, or the like, has come between. Telling that takes less time than
     finding a plan. Any other backward goes through `autograd.run_backward`.
     """
 
@@ -74,16 +74,17 @@ class PlannedBackward:
         self._plan = functools.partial(backend.plan, request, constants=constants)
         self.run: Callable[..., Any] = self._plan_and_run
 
-    def save(self, ctx: Any, tensors: backend.Tensors) -> None:
-        """In place of `autograd.save`."""
+    def try_save(self, ctx: Any, tensors: backend.Tensors) -> bool:
+        """Saves the tensors as they are, unless a hook wants them or autograd would refuse one."""
+        if saved_tensor_hooks() is not None:
+            return False
         ctx.addresses = addresses = []
         for x in tensors:
             if x.is_inference():
-                save(ctx, *tensors)  # which saves a copy
-                ctx.addresses = [None]
-                return
+                return False
             addresses.append(x.data_ptr())
         ctx.save_for_backward(*tensors)
+        return True
 
     def applies(self, ctx: Any, saved: backend.Tensors, upstream: backend.Tensors) -> bool:
         """Whether `run` may be given the saved tensors, and parameters made of the upstream gradients."""

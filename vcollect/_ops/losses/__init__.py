@@ -49,7 +49,7 @@ def compute(
     mesh, placement = UNSPLIT if sharding is None else resolve(sharding)
     as_tensor = number = None
     if denominator is not None:
-        denominator = row_arguments.beside(denominator, logits[0])
+        denominator = row_arguments.as_number_if_possible(denominator, logits[0])
         as_tensor, number = row_arguments.for_plan(denominator)
     tensors = logits[0], logits[1] if len(logits) > 1 else None, labels, mask, as_tensor
     options = logit_names, reduction, number, placement, describe, *options

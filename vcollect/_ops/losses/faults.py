@@ -14,7 +14,7 @@ def raise_any(
     call: Call, results: backend.Results, coverage: Coverage | None, params: backend.Params
 ) -> None:
     """It waits for the device. Call it after the last collective, so that no rank is left waiting."""
-    row_status, denominator = results["row_status"], params["denominator"]
+    row_status, denominator, checking = results["row_status"], params["denominator"], checks.active()
     # A fault on any rank of `batch` shows in the divisor.
     failed = math.isnan((results["divisor"] if "divisor" in results else row_status.sum()).item())
     message = None if coverage is None else coverage.coverage_error()
@@ -23,7 +23,7 @@ def raise_any(
             message = _row_error(call, coverage, params, tuple(faulty[0].tolist()))
         elif not 0 < (rounded := float(torch.as_tensor(denominator, dtype=call.plan.dtype))) < torch.inf:
             message = f"denominator is {rounded} while rows count; expected a positive number"
-    if checks.active():
+    if checking:
         checks.share_error(
             call.name, (call.vocab, call.batch), row_status, ValueError(message) if message else None
         )
@@ -41,7 +41,7 @@ def _row_error(
         if params["mask"] is None:
             return None
         return f"mask is neither 0 nor 1 in row {list(row)}" if int(params["mask"][row]) > 1 else disagreement
-    label, ignored = int(params["labels"][row]), params["ignore_index"]
+    label, ignored = int(params["labels"][row]), call.plan.loss.options["ignore_index"]
     if label == ignored:
         return disagreement
     classes = call.plan.columns.width if coverage is None else coverage.classes()

@@ -1,5 +1,6 @@
 """A loss over logits as autograd sees it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,14 +21,13 @@ class LossFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         logits, call, per_call = arguments[:-2], arguments[-2], arguments[-1]
-        # What only this node can reach needs none of the checks, or of the time, of a saved tensor.
-        value, ctx.kept = _forward(call, logits, per_call)
-        row_data = per_call.get("labels", per_call.get("mask"))
-        saved = logits if row_data is None else (*logits, row_data)
-        if call.plan.backward is None:
-            save(ctx, *saved)
+        value, kept = _forward(call, logits, per_call)
+        inputs = (*logits, per_call["labels"]) if "labels" in per_call else logits
+        if call.plan.backward is not None and call.plan.backward.try_save(ctx, inputs):
+            ctx.kept = kept  # nothing else can reach these, so they need none of a saved tensor's checks
         else:
-            call.plan.backward.save(ctx, saved)
+            ctx.kept, ctx.kept_names = None, tuple(kept)
+            save(ctx, *inputs, *kept.values())
         ctx.call = call
         if call.vocab is not None or call.batch is not None:
             ctx.checked = checks.mesh_to_check(
@@ -37,12 +37,16 @@ class LossFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
-        planned, saved = ctx.call.plan.backward, ctx.saved_tensors
-        if planned is not None:
-            if planned.applies(ctx, saved, upstream):
-                return _backward(ctx, saved, *upstream, run=planned.run)
-            ctx.saved_as = planned.saved_as
-        return run_backward(_backward, ctx, saved, upstream)
+        saved, kept = ctx.saved_tensors, ctx.kept
+        if kept is None:
+            return run_backward(_backward_from_saved, ctx, saved, upstream)
+        planned = ctx.call.plan.backward
+        if planned.applies(ctx, saved, upstream):
+            if not _tracing.keeps_graph():
+                ctx.kept = None  # as autograd lets go of saved tensors
+            return _backward(kept, planned.run, ctx, saved, *upstream)
+        ctx.saved_as = planned.saved_as
+        return run_backward(functools.partial(_backward, kept, None), ctx, saved, upstream)
 
 
 def without_gradient(*arguments: Any) -> Any:
@@ -69,22 +73,31 @@ def _forward(
     return tuple([values.detach() for values in results["values"].unbind()]), kept
 
 
+def _backward_from_saved(ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor) -> tuple[Any, ...]:
+    inputs = len(saved) - len(ctx.kept_names)
+    kept = {name: saved[inputs + index] for index, name in enumerate(ctx.kept_names)}
+    return _backward(kept, None, ctx, saved[:inputs], *upstream)
+
+
 def _backward(
-    ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor, run: Callable[..., Any] | None = None
+    kept: dict[str, torch.Tensor],
+    run: Callable[..., Any] | None,
+    ctx: Any,
+    inputs: Sequence[Any],
+    *upstream: torch.Tensor,
 ) -> tuple[Any, ...]:
+    """`inputs` are the logits and then any labels. `run` is the planned pass, if that applies."""
     name, plan, vocab, batch = ctx.call
     if vocab is not None or batch is not None:
         checks.same_upstream(name, ctx.checked, *upstream)
-    params, inputs = ctx.kept.copy(), len(plan.gradient.dtypes)
-    if len(saved) > inputs:
-        params["labels" if "ignore_index" in plan.params else "mask"] = saved[inputs]
+    params, count = {**kept}, len(plan.gradient.dtypes)
+    if len(inputs) > count:
+        params["labels"] = inputs[count]
     if plan.reduction == "none":
         for index, param in enumerate(plan.loss.upstream):
             params[param] = per_row(upstream[index], plan.dtype)
     else:
         params["grad_loss"] = upstream[0]
-    if plan.backward is not None and not _tracing.keeps_graph():
-        ctx.kept = None  # as autograd lets go of saved tensors
     if run is None:
-        return *backend.run(plan.gradient, tuple(saved[:inputs]), {**plan.params, **params}), None, None
-    return *run(saved[:inputs], params), None, None
+        return *backend.run(plan.gradient, tuple(inputs[:count]), {**plan.params, **params}), None, None
+    return *run(inputs[:count], params), None, None

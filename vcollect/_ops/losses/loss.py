@@ -1,5 +1,6 @@
 """The description of a loss over rows of logits."""
 
+import math
 from typing import Any, NamedTuple
 
 
@@ -26,4 +27,4 @@ class Loss(NamedTuple):
 
 def temperature_params(temperature: float) -> dict[str, float]:
     """The `Temperature` of kernels/passes/loss.h."""
-    return {"rate": 1.4426950408889634 / temperature, "inverse_temperature": 1 / temperature}
+    return {"rate": math.log2(math.e) / temperature, "inverse_temperature": 1 / temperature}

@@ -44,7 +44,7 @@ class LossPlan(NamedTuple):
     mode: Mode | None = None
     gradient: backend.Map | None = None
     backward: PlannedBackward | None = None
-    """For an untraced call that is recorded. Its saved tensors are the logits, and any labels or mask."""
+    """For an untraced call that is recorded. Its saved tensors are the logits, and any labels."""
 
 
 class Call(NamedTuple):
@@ -88,7 +88,7 @@ def plan_for_logits(
         describe(dtype, *options), shapes, first, dtype, labels, mask, reduction, denominator, placement
     )
 
-    raises, recorded = raises_on_data(first), is_recorded(*logits)
+    raises, recorded = raises_on_data(first, untraced), is_recorded(*logits)
     if reduction == "none":
         results = ["values"]
     elif placement.batch_ranks > 1:
@@ -108,8 +108,8 @@ def plan_for_logits(
     )
     if not untraced:
         return plan
-    per_row = row_arguments.for_kernels(labels, mask, None, first, dtype).values()
-    return plan._replace(backward=PlannedBackward(plan.gradient, (*logits, *per_row), plan.params))  # type: ignore[arg-type]
+    as_saved = row_arguments.for_kernels(labels, None, None, first, dtype).values()
+    return plan._replace(backward=PlannedBackward(plan.gradient, (*logits, *as_saved), plan.params))  # type: ignore[arg-type]
 
 
 def gradient_request(
@@ -157,13 +157,15 @@ def check(
         row_arguments.check_labels(labels, shape, like)
     elif mask is not None:
         row_arguments.check_per_row("mask", mask, shape, like)
-    row_arguments.check_denominator(denominator, reduction, like)
+    row_arguments.check_denominator(denominator, reduction, like, dtype)
     # What is not here, a call gives or its forward pass finds.
     params = {
         "vocab_start": columns.start,
         "shard_width": columns.width,
         "vocab_ranks": placement.vocab_ranks,
         "by_row_count": reduction == "mean" and denominator is None,
+        "has_mask": mask is not None,
+        "mask_is_bool": mask is not None and mask.dtype is torch.bool,
         **loss.params,
     }
     if placement.vocab_ranks == 1 or columns.vocab_size is not None or not params.get("label_smoothing"):

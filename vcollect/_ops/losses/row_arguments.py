@@ -3,6 +3,7 @@
 Each has a check, which is part of a plan, and a conversion to what a kernel takes, which every call makes.
 """
 
+import numpy as np
 import torch
 
 from vcollect._ops import arguments
@@ -29,8 +30,10 @@ def check_per_row(name: str, value: torch.Tensor, shape: torch.Size, like: torch
         )
 
 
-def beside(denominator: Denominator, like: torch.Tensor) -> Denominator:
-    """A denominator in a CPU tensor is taken as a number where the logits are elsewhere."""
+def as_number_if_possible(denominator: Denominator, like: torch.Tensor) -> Denominator:
+    """Unwraps a numpy scalar, and a CPU tensor where the logits are elsewhere."""
+    if isinstance(denominator, (np.integer, np.floating)):
+        return float(denominator)
     if not isinstance(denominator, torch.Tensor) or not isinstance(like, torch.Tensor) or like.is_cpu:
         return denominator
     is_number = (
@@ -39,13 +42,14 @@ def beside(denominator: Denominator, like: torch.Tensor) -> Denominator:
     return denominator.item() if denominator.is_cpu and is_number else denominator
 
 
-def check_denominator(value: Denominator, reduction: str, like: torch.Tensor) -> None:
+def check_denominator(value: Denominator, reduction: str, like: torch.Tensor, dtype: torch.dtype) -> None:
     if value is None:
         return
     if reduction != "mean":
         raise ValueError(f"denominator is given with reduction {reduction!r}; expected 'mean'")
     if not isinstance(value, torch.Tensor):
-        _number(value)
+        expected = f"a positive number that fits a {str(dtype).removeprefix('torch.')}"
+        arguments.number("denominator", value, expected, lambda x: 0 <= x <= torch.finfo(dtype).max)
         return
     arguments.tensor("denominator", value)
     if value.numel() != 1 or value.is_complex() or value.requires_grad:
@@ -58,7 +62,12 @@ def for_plan(denominator: Denominator) -> tuple[torch.Tensor | None, object]:
     numbers share one plan."""
     if isinstance(denominator, torch.Tensor):
         return denominator, None
-    return None, 1 if type(denominator) in (int, float) and _is_in_range(denominator) else denominator  # type: ignore[arg-type]
+    is_usual = (
+        isinstance(denominator, (int, float))
+        and not isinstance(denominator, bool)
+        and 0 <= denominator < 1e38
+    )
+    return None, 1 if is_usual else denominator
 
 
 def for_kernels(
@@ -88,11 +97,3 @@ def for_kernels(
 def _as_bytes(mask: torch.Tensor) -> torch.Tensor:
     """2 stands for anything but 0 and 1."""
     return (mask != 0).to(torch.uint8) * 2 - (mask == 1).to(torch.uint8)
-
-
-def _number(value: float) -> float:
-    return arguments.number("denominator", value, "a positive number", _is_in_range)
-
-
-def _is_in_range(denominator: float) -> bool:
-    return 0 <= denominator <= 3.4e38  # it has to fit a float32

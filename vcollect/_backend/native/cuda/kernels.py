@@ -75,7 +75,7 @@ def reduce_rows(variant: Variant, pack: int, *, unaligned: bool = False, merges:
         is_heavy = compute_bound or pack == 1 or (unaligned and sizes[0] != sizes[1])
         threads, resident_blocks = BLOCK // 2, 6 if is_heavy else 7
     else:
-        threads, resident_blocks = BLOCK // 2, 5 if merges or pack == 1 else 7
+        threads, resident_blocks = BLOCK // 2, 4 if merges or pack == 1 else 7
     return Kernel(
         variant,
         "rows",
