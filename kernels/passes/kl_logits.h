@@ -107,7 +107,7 @@ struct KlLogitsGradient : KlLogitsGradientParams {
     // If either side has no softmax, neither has a gradient.
     const Real grad =
         row_factor(upstream, index, temperature.inverse_temperature) + (kl.sum_p + kl.sum_q) * 0.0f;
-    return {{was_skipped<KlSaved>(has_mask, saved, index)},
+    return {{was_skipped<KlSaved>(has_mask, saved, index), kl.row_status},
             kl.max_p,
             kl.max_q,
             grad / kl.sum_p,
