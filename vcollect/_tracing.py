@@ -1,6 +1,5 @@
 """Tells which of torch's tracers and transforms is running. Most of this has only a private API."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -24,12 +23,10 @@ _in_jit_trace = torch._C._is_tracing
 _in_transform = torch._C._are_functorch_transforms_active
 _has_key = torch._C._dispatch_tls_is_dispatch_key_included
 
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-"""Whether the running backward may be run again, as after `retain_graph=True`."""
-saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
-"""The hooks that would see a tensor saved now, as under activation checkpointing, or None."""
-assert_layout = torch._C._dynamo.guards.assert_size_stride  # type: ignore[attr-defined]
-"""Raises AssertionError unless a tensor has these sizes and strides, faster than either can be read."""
+
+def may_use_guards() -> bool:
+    """Whether only the dispatcher's own state can still make a call one that `is_watched`."""
+    return not _in_dynamo() and forward_ad._current_level < 0
 
 
 def is_watched() -> bool:

@@ -3,6 +3,7 @@
 import gc
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import Draw, assert_value
+from torch.utils.flop_counter import FlopCounterMode
 
 import vcollect as vc
-from vcollect._backend import native, plans
+from vcollect._backend import native, operators, plans
 from vcollect._ops import arguments
 
 pytestmark = pytest.mark.usefixtures("native_only")
@@ -177,3 +179,33 @@ def test_options_at_the_edge_of_their_types():
     assert_value(vc.cross_entropy(x, labels, ignore_index=2**63), total / 3)
     nearly_1 = np.longdouble(1) - np.longdouble(1e-18)
     assert vc.jsd_with_logits(x, other, beta=nearly_1) == vc.kl_div_with_logits(x, other, reverse=True)
+
+
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_the_quick_look_at_a_plan_misses_nothing_that_its_key_tells(device, monkeypatch, has_guards):
+    if not has_guards:
+        monkeypatch.setattr(plans, "_TensorGuards", None)
+    plans.forget()
+    memory = Draw(0, device).normal(2**19 + 1)  # large enough to be mapped at a high address
+    x = memory[:-1].view(2**10, 2**9)
+    others = [
+        memory[1:].view(x.shape),
+        x.T.contiguous().T,
+        x.half(),
+        x._neg_view(),
+        x.clone().requires_grad_(),
+    ]
+    for other in others:
+        for _ in range(3):
+            vc.logsumexp(x, 1)
+        value = vc.logsumexp(other, 1)
+        assert_value(value, other.double().logsumexp(1))
+        assert value.requires_grad == other.requires_grad
+    for _ in range(3):
+        vc.logsumexp(x, 1)
+    monkeypatch.setattr(operators, "run", mock.Mock(side_effect=LookupError("the operator ran")))
+    with FlopCounterMode(display=False), pytest.raises(LookupError, match="the operator ran"):
+        vc.logsumexp(x, 1)
+    memory.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage has been freed"):
+        vc.logsumexp(x, 1)

@@ -21,7 +21,7 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
         key = plans.key_of(request, inputs)
     plan = plans.find(key, _UNKNOWN)
     if plan is _UNKNOWN:
-        plan = None if key is None else plans.remember(key, lambda: native.plan(request, inputs, {}))
+        plan = None if key is None else plans.make_and_keep(key, lambda: native.plan(request, inputs, {}))
     # A kernel gets no strides for a parameter.
     params = {name: _dense(x) if isinstance(x, torch.Tensor) else x for name, x in params.items()}
     if plan is None:

@@ -4,9 +4,12 @@ Checking a call's arguments and planning its kernels take several times as long 
 on the options and on what `key_of` notes of the tensors, and never on their values.
 """
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
+
+import torch
 
 from vcollect import _warnings
 from vcollect._backend.environment import switches
@@ -17,6 +20,9 @@ CAPACITY = 4096
 ALIGNMENT = 32
 """A plan depends on an address only modulo this many bytes."""
 _BEYOND_ANY_OFFSET = 1 << 44
+"""A tensor whose address is above this has memory. Without any, its address is its bare offset."""
+_PATIENCE = 16
+_TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 Plan = TypeVar("Plan")
 
@@ -37,23 +43,67 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool =
             continue
         if ordinary and type(x) not in ORDINARY_TYPES:
             return None
-        pointer = x.data_ptr()
-        # The first three settle the usual case, in half the time.
-        if (pointer < _BEYOND_ANY_OFFSET or pointer % 8 or x.is_neg()) and address(x) is None:
+        if (pointer := address(x)) is None:
             return None
-        key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, pointer % ALIGNMENT)
+        key += (
+            x.shape,
+            x.stride(),
+            x.dtype,
+            x.device,
+            x.requires_grad,
+            x.is_inference(),
+            pointer % ALIGNMENT,
+        )
     return tuple(key)
 
 
-def remember(key: Hashable, make: Callable[[], Plan]) -> Plan:
-    """Makes a plan, and keeps it in place of the oldest.
+class Guard:
+    """Tells whether tensors have the `key_of` those that it was made from, in a third of the time.
 
-    One whose making warns is not kept, so that each place in the program that makes such a call is warned.
+    Torch compares their types, dtypes, devices, sizes, strides and flags in one call, and with them the
+    modes and transforms that are running. A False says nothing: the caller goes on to make the key.
     """
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        """Any but the first may be None."""
+        self._alignments = [
+            (index, x.data_ptr() % ALIGNMENT) for index, x in enumerate(tensors) if x is not None
+        ]
+        self._misses = 0
+        indices = [index for index, _ in self._alignments]
+        self._present = operator.itemgetter(*indices) if indices[1:] else operator.itemgetter(slice(1))
+        self._check: Callable[..., bool] = lambda *_: False  # torch's class is private, and may go
+        if _TensorGuards is not None:
+            present = self._present(tensors)
+            self._check = _TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def admits(self, tensors: Sequence[Any]) -> bool:
+        """None has to be in the same places."""
+        if not self._check(*self._present(tensors)):
+            return False
+        for index, alignment in self._alignments:
+            pointer = tensors[index].data_ptr()
+            if pointer % ALIGNMENT != alignment or pointer < _BEYOND_ANY_OFFSET:
+                return False
+        return True
+
+    def is_due_for_renewal(self) -> bool:
+        """For after a False. A new guard costs more than a key, so one is made only now and then."""
+        self._misses += 1
+        return self._misses > _PATIENCE
+
+
+def make_and_keep(key: Hashable, make: Callable[[], Plan]) -> Plan:
+    """Makes a plan, and keeps it unless its making warns, so that each place with such a call is warned."""
     warnings_before = _warnings.calls()
     plan = make()
     if _warnings.calls() == warnings_before:
-        _plans[key] = plan
-        if len(_plans) > CAPACITY:
-            _plans.popitem(last=False)
+        keep(key, plan)
     return plan
+
+
+def keep(key: Hashable, plan: object) -> None:
+    """Keeps a plan, in place of the oldest if need be."""
+    _plans[key] = plan
+    if len(_plans) > CAPACITY:
+        _plans.popitem(last=False)

@@ -82,7 +82,7 @@ def _refuse_transforms(recorded: bool, inputs: Sequence[torch.Tensor | None]) ->
 
 
 def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
-    """`ctx.save_for_backward`, for a backward that is `first_order`."""
+    """`ctx.save_for_backward`, for `run_backward`."""
     if torch.compiler.is_compiling():
         ctx.save_for_backward(*tensors)
         return

@@ -11,9 +11,9 @@ from vcollect._ops import arguments
 from vcollect._ops.autograd import Mode, is_recorded
 from vcollect._ops.exchange import raises_on_data
 from vcollect._ops.losses import row_arguments
+from vcollect._ops.losses.backward import Gradient
 from vcollect._ops.losses.loss import Loss
 from vcollect._ops.losses.row_arguments import Denominator
-from vcollect._ops.planning import PlannedBackward
 from vcollect._ranks import checks
 from vcollect._ranks.columns import Columns, columns_of
 from vcollect._ranks.sharding import Placement, gradient_scale
@@ -42,9 +42,8 @@ class LossPlan(NamedTuple):
     reads: tuple[Read, ...] = ()
     raises_on_data: bool = False
     mode: Mode | None = None
-    gradient: backend.Map | None = None
-    backward: PlannedBackward | None = None
-    """For an untraced call that is recorded. Its saved tensors are the logits, and any labels."""
+    gradient: Gradient | None = None
+    """For a call that is recorded."""
 
 
 class Call(NamedTuple):
@@ -102,14 +101,8 @@ def plan_for_logits(
     if not recorded:
         return plan
     needed = [x.requires_grad for x in logits]
-    plan = plan._replace(
-        gradient=gradient_request(plan, [x.dtype for x in logits], first.ndim, needed),
-        params={**plan.params, "needs_grad_p": needed[0]},
-    )
-    if not untraced:
-        return plan
-    as_saved = row_arguments.for_kernels(labels, None, None, first, dtype).values()
-    return plan._replace(backward=PlannedBackward(plan.gradient, (*logits, *as_saved), plan.params))  # type: ignore[arg-type]
+    request = gradient_request(plan, [x.dtype for x in logits], first.ndim, needed)
+    return plan._replace(gradient=Gradient(request, {**plan.params, "needs_grad_p": needed[0]}))
 
 
 def gradient_request(
