@@ -24,11 +24,6 @@ _in_transform = torch._C._are_functorch_transforms_active
 _has_key = torch._C._dispatch_tls_is_dispatch_key_included
 
 
-def may_use_guards() -> bool:
-    """Whether only the dispatcher's own state can still make a call one that `is_watched`."""
-    return not _in_dynamo() and forward_ad._current_level < 0
-
-
 def is_watched() -> bool:
     """Whether a tracer, a mode or a transform has to see each operator, which raw pointers would hide."""
     if _in_dynamo() or _modes() or _in_jit_trace() or _in_transform() or _has_key(_PRE_DISPATCH):

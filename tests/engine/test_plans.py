@@ -3,7 +3,6 @@
 import gc
 import warnings
 import weakref
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +10,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import Draw, assert_value
-from torch.utils.flop_counter import FlopCounterMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import vcollect as vc
-from vcollect._backend import native, operators, plans
+from vcollect._backend import native, plans
 from vcollect._ops import arguments
 
 pytestmark = pytest.mark.usefixtures("native_only")
@@ -203,9 +202,7 @@ def test_the_quick_look_at_a_plan_misses_nothing_that_its_key_tells(device, monk
         assert value.requires_grad == other.requires_grad
     for _ in range(3):
         vc.logsumexp(x, 1)
-    monkeypatch.setattr(operators, "run", mock.Mock(side_effect=LookupError("the operator ran")))
-    with FlopCounterMode(display=False), pytest.raises(LookupError, match="the operator ran"):
-        vc.logsumexp(x, 1)
+    assert "run_reduction" in make_fx(lambda x: vc.logsumexp(x, 1))(x).code
     memory.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage has been freed"):
         vc.logsumexp(x, 1)

@@ -60,8 +60,8 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool =
 class Guard:
     """Tells whether tensors have the `key_of` those that it was made from, in a third of the time.
 
-    Torch compares their types, dtypes, devices, sizes, strides and flags in one call, and with them the
-    modes and transforms that are running. A False says nothing: the caller goes on to make the key.
+    Torch compares their types, dtypes, devices, sizes, strides and flags in one call. A False says nothing:
+    the caller goes on to make the key.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:

@@ -10,7 +10,7 @@ from vcollect._backend import plans
 from vcollect._backend.environment import switches
 from vcollect._ranks import checks
 from vcollect._ranks.headers import Facts, Mesh
-from vcollect._tracing import is_watched, may_use_guards
+from vcollect._tracing import is_watched
 
 Plan = TypeVar("Plan")
 
@@ -22,7 +22,7 @@ def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any
     `untraced` tells it that the plan will serve only calls which no tracer, mode or subclass has to see.
     Plans outlive process groups, so neither they nor the options may hold one.
     """
-    if not may_use_guards():
+    if is_watched():
         return make(False, *tensors, *options)
     # With the types, since 1, 1.0 and True are equal, but not all are valid.
     call = make, torch.is_grad_enabled(), checks.in_checked_block(), options, *map(type, options + tensors)
@@ -31,7 +31,7 @@ def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any
         guard, plan = plans.find(short_key := (call, switches(), tensors[0].shape), (None, None))
         if guard is not None and guard.admits(tensors):
             return plan
-        key = None if is_watched() else plans.key_of(call, tensors, ordinary=True)
+        key = plans.key_of(call, tensors, ordinary=True)
     except (AttributeError, TypeError, RuntimeError):  # no tensor, no hash, or no strides or memory
         key = None
     if key is None:
