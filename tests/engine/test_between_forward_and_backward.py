@@ -5,10 +5,13 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+from every_operation import assert_close, for_every_operation, upstream_for, with_gradients
 from harness import Draw, assert_value
 from torch.utils.checkpoint import checkpoint
 
 import vcollect as vc
+from vcollect._backend import plans
+from vcollect._ops.losses import function
 
 MASKED = {
     "kl": vc.kl_div_with_logits,
@@ -77,3 +80,30 @@ def test_compiled_autograd_after_an_eager_forward(native_only):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
         value.backward()
     torch.testing.assert_close(x.grad, gradient(F.cross_entropy(x, labels), x))
+
+
+UPSTREAMS = [
+    torch.clone,
+    lambda x: x.flatten()[:1].reshape([1] * x.ndim).expand(x.shape),
+    lambda x: torch.stack([x, x], -1)[..., 1],
+    lambda x: (-x)._neg_view(),
+]
+
+
+@for_every_operation
+def test_a_backward_that_repeats_an_earlier_one_gives_its_own_gradients(device, native_only, operation):
+    for seed, lay_out in enumerate([*UPSTREAMS[:1] * 3, *UPSTREAMS, *UPSTREAMS[1:2] * 20, UPSTREAMS[0]]):
+        inputs = operation.inputs(device, seed)
+        results = operation(*inputs)
+        upstream = [lay_out(x * (seed + 1) / 10) for x in upstream_for(results)]
+        expected = operation.expected(inputs, [x.double() for x in upstream])
+        assert_close(with_gradients(results, inputs, upstream), expected)
+
+
+def test_a_repeated_backward_goes_straight_to_its_kernel(device, native_only, monkeypatch):
+    x, labels = Draw(0, device).normal(9, 9).requires_grad_(), torch.arange(9, device=device)
+    monkeypatch.setattr(plans, "_BEYOND_ANY_OFFSET", 4096)  # some Pythons have their heap at low addresses
+    plans.forget()
+    expected = gradient(vc.cross_entropy(x, labels), x)
+    monkeypatch.setattr(function, "run_backward", lambda *_: pytest.fail("it took the general way"))
+    assert torch.equal(gradient(vc.cross_entropy(x, labels), x), expected)

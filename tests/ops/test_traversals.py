@@ -15,7 +15,7 @@ from harness import DTYPES, NAN, Draw, assert_value, on_ranks
 
 import vcollect as vc
 from vcollect import _backend
-from vcollect._ops.losses import function
+from vcollect._ops.losses.backward import Gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
@@ -263,7 +263,7 @@ def test_gradients_that_overwrite_their_logits(device, native_only, monkeypatch,
         return results
 
     monkeypatch.setattr(_backend, "run", overwriting)
-    monkeypatch.setattr(function, "plan_gradient", lambda *_: False)  # so that backward goes through `run`
+    monkeypatch.setattr(Gradient, "run_if_known", lambda *_: None)  # so that backward goes through `run`
     for rows, width, dtype in itertools.product((5, TILED_ROWS), (9, 64, 1001), DTYPES[:2]):
         class_losses.check(draw, class_losses.random_case(draw, name, (rows,), width, (dtype, dtype)))
     assert overwritten == [True] * 12

@@ -5,7 +5,7 @@ and may have any strides. Its parameters go by the names that its header in kern
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ __all__ = [
     "forget",
     "merge",
     "plan",
+    "plan_by_address",
     "plans",
     "probe_unit",
     "read_all",
@@ -78,6 +79,17 @@ def plan(request: Reduction | Map, inputs: Tensors | None, constants: Params) ->
     """
     found = None if inputs is None else native.plan(request, inputs, constants)
     return Planned(request, functools.partial(_run_with, request, constants) if found is None else found.run)
+
+
+def plan_by_address(
+    request: Map, inputs: Tensors, constants: Params, params: Params
+) -> Callable[[Sequence[int]], list[torch.Tensor | None]] | None:
+    """As `plan`, for a caller that has the addresses at hand, or None if no native kernel serves it.
+
+    The addresses are those of the inputs, and then of tensors like the `params`, in their order.
+    """
+    found = native.plan(request, inputs, constants)
+    return found.by_address(params) if isinstance(found, native.MapPlan) else None
 
 
 def _run_with(request: Reduction | Map, constants: Params, inputs: Tensors, params: Params) -> Any:

@@ -60,8 +60,8 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool =
 class Guard:
     """Tells whether tensors have the `key_of` those that it was made from, in a third of the time.
 
-    Torch compares their types, dtypes, devices, sizes, strides and flags in one call. A False says nothing:
-    the caller goes on to make the key.
+    Torch compares their types, dtypes, devices, sizes, strides and flags in one call. It may also refuse
+    tensors that are alike, so the caller goes on to make the key.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
@@ -77,18 +77,20 @@ class Guard:
             present = self._present(tensors)
             self._check = _TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
-    def admits(self, tensors: Sequence[Any]) -> bool:
-        """None has to be in the same places."""
+    def addresses(self, tensors: Sequence[Any]) -> list[int] | None:
+        """Those of the tensors, if they are alike. None has to be in the same places, and has no address."""
         if not self._check(*self._present(tensors)):
-            return False
+            return None
+        found = []
         for index, alignment in self._alignments:
             pointer = tensors[index].data_ptr()
             if pointer % ALIGNMENT != alignment or pointer < _BEYOND_ANY_OFFSET:
-                return False
-        return True
+                return None
+            found.append(pointer)
+        return found
 
     def is_due_for_renewal(self) -> bool:
-        """For after a False. A new guard costs more than a key, so one is made only now and then."""
+        """For after a refusal. A new guard costs more than a key, so one is made only now and then."""
         self._misses += 1
         return self._misses > _PATIENCE
 

@@ -29,7 +29,7 @@ def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any
     try:
         # Most calls are like an earlier one that had these options and this shape.
         guard, plan = plans.find(short_key := (call, switches(), tensors[0].shape), (None, None))
-        if guard is not None and guard.admits(tensors):
+        if guard is not None and guard.addresses(tensors):
             return plan
         key = plans.key_of(call, tensors, ordinary=True)
     except (AttributeError, TypeError, RuntimeError):  # no tensor, no hash, or no strides or memory

@@ -4,6 +4,7 @@
 parameters. The plans here add the tensors that are written.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,8 @@ from vcollect._backend.requests import Map, Reduction, Results, zero_padding
 
 
 class Executor(Protocol):
+    layout_and_plan: bytes
+
     def run(self, arguments: list[Any]) -> None:
         """Adds the workspace to a list of `job.Arguments`, and runs the work, or on CUDA queues it."""
 
@@ -52,13 +55,13 @@ class _Plan:
     ) -> None:
         """There is no executor for tensors that leave nothing to do."""
         self._request, self._allocations = request, allocations
-        self._executor, self._new_arguments = executor, job.Arguments(todo, constants).new
+        self._executor, self._inputs = executor, len(todo.variant.input_types)
+        self._arguments = job.Arguments(
+            todo, constants, b"" if executor is None else executor.layout_and_plan
+        )
         self._tensor_dtypes, self._device = job.tensor_dtypes(todo.variant), device
         self._gpu = device.index if device.type == "cuda" else None
         self._empty = torch_private.empty_cpu if self._gpu is None else torch_private.empty_cuda
-
-    def run(self, inputs: Tensors, params: Params) -> Any:
-        raise NotImplementedError
 
     def check(self, params: Params) -> None:
         """`run` trusts its caller, and a kernel would misread a tensor of another dtype."""
@@ -67,17 +70,17 @@ class _Plan:
             if isinstance(x, torch.Tensor) and (x.dtype not in dtypes or x.device != self._device):
                 raise TypeError(f"{name} is {x.dtype} on {x.device}; expected {dtypes[0]} on {self._device}")
 
-    def _run_on_own_gpu(self, inputs: Tensors, params: Params) -> Any:
+    def _on_own_gpu(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Torch's allocator and streams go by the current device."""
         with torch.cuda.device(self._gpu):
-            return self.run(inputs, params)
+            return method(*arguments)
 
 
 class ReductionPlan(_Plan):
     def run(self, inputs: Tensors, params: Params) -> Results:
         if self._gpu is not None and self._gpu != torch_private.cuda_device():
-            return self._run_on_own_gpu(inputs, params)
-        results, arguments, index = {}, self._new_arguments(params), 0
+            return self._on_own_gpu(self.run, inputs, params)
+        results, arguments, index = {}, self._arguments.new(params), 0
         for x in inputs:
             arguments[index] = x.data_ptr()
             index += 1
@@ -93,19 +96,35 @@ class ReductionPlan(_Plan):
 
 class MapPlan(_Plan):
     def run(self, inputs: Tensors, params: Params) -> list[torch.Tensor | None]:
+        arguments = self._arguments.new(params)
+        arguments[: self._inputs] = [x.data_ptr() for x in inputs]
+        return self._write_outputs(arguments, inputs)
+
+    def by_address(self, params: Params) -> Callable[[Sequence[int]], list[torch.Tensor | None]]:
+        """`run`, from the addresses of the inputs and then of tensors like the `params`, in their order."""
+        assert not self._request.overwrite
+        template = self._arguments.new(params)
+        places = list(enumerate([*range(self._inputs), *map(self._arguments.index_of, params)]))
+
+        def run(addresses: Sequence[int]) -> list[torch.Tensor | None]:
+            arguments = template.copy()
+            for given, index in places:
+                arguments[index] = addresses[given]
+            return self._write_outputs(arguments, ())
+
+        return run
+
+    def _write_outputs(self, arguments: list[Any], inputs: Tensors) -> list[torch.Tensor | None]:
         if self._gpu is not None and self._gpu != torch_private.cuda_device():
-            return self._run_on_own_gpu(inputs, params)
-        outputs: list[torch.Tensor | None] = [None] * len(self._request.dtypes)
-        arguments, index = self._new_arguments(params), 0
-        for x in inputs:
-            arguments[index] = x.data_ptr()
-            index += 1
+            return self._on_own_gpu(self._write_outputs, arguments, inputs)
+        request, index = self._request, self._inputs
+        outputs: list[torch.Tensor | None] = [None] * len(request.dtypes)
         for position, allocation in self._allocations:
-            outputs[position] = x = inputs[position] if self._request.overwrite else self._empty(*allocation)
+            outputs[position] = x = inputs[position] if request.overwrite else self._empty(*allocation)
             arguments[index] = x.data_ptr()
             index += 1
-        if self._request.width is not None:
-            zero_padding(self._request, outputs)
+        if request.width is not None:
+            zero_padding(request, outputs)
         if self._executor is not None:
             self._executor.run(arguments)
         return outputs

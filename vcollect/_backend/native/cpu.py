@@ -63,7 +63,8 @@ class _Executor:
         self._state_floats = states * work.variant.spec.state_fields if states > layout.rows else 0
         self._scratch_floats = self._state_floats + (2 * layout.rows if work.wants_totals else 0)
         self._job = job.Packer(work, structs.read(_HEADER, "CpuPlan").pack(plan))
-        self._function, self._workspace = function, job.executor_slice(work)
+        self._function, self._workspace = function, job.workspace_slice(work)
+        self.layout_and_plan = self._job.layout_and_plan
 
     def run(self, arguments: list[Any]) -> None:
         part_states = 0
@@ -71,5 +72,5 @@ class _Executor:
             scratch = torch_private.empty_cpu((self._scratch_floats,), (1,), torch.float32)
             part_states = scratch.data_ptr()
         totals, threads = part_states + 4 * self._state_floats, torch.get_num_threads()
-        arguments[self._workspace] = part_states, totals, 0, threads, self._job.layout_and_plan
+        arguments[self._workspace] = part_states, totals, 0, threads
         self._function(self._job.pack(*arguments))

@@ -37,11 +37,11 @@ class Arguments:
     packer's `layout_and_plan`, and the parameters.
     """
 
-    def __init__(self, work: Work, constants: Params) -> None:
+    def __init__(self, work: Work, constants: Params, layout_and_plan: bytes) -> None:
         """`constants` are the parameters that no call gives."""
         value_type = structs.constant("job.h", _VALUE_TYPES[work.value_dtype])
         addresses = [0] * (sum(work.present) + len(work.results))
-        self._template: list[Any] = [*addresses, value_type, *NO_WORKSPACE, b""]
+        self._template: list[Any] = [*addresses, value_type, *NO_WORKSPACE, layout_and_plan]
         entries = []
         for _, field in _param_fields(work.variant):
             entries.append((len(self._template), field.name, _kind(field)))
@@ -49,6 +49,10 @@ class Arguments:
         self._open = [entry for entry in entries if entry[1] in constants]
         self._template = self.new(constants)
         self._open = [entry for entry in entries if entry[1] not in constants]
+
+    def index_of(self, name: str) -> int:
+        """Where a parameter that is still open has its value or its address."""
+        return next(index for index, each, _ in self._open if each == name)
 
     def new(self, params: Params) -> list[Any]:
         """A list with the parameters that are still open. Tensors among them have to be contiguous."""
@@ -100,10 +104,10 @@ class Packer:
         ).pack
 
 
-def executor_slice(work: Work) -> slice:
-    """Where in a list of `Arguments` the fields of the workspace are, and after them `layout_and_plan`."""
+def workspace_slice(work: Work) -> slice:
+    """Where in a list of `Arguments` the fields of the workspace are."""
     start = sum(work.present) + len(work.results) + 1
-    return slice(start, start + len(WORKSPACE) + 1)
+    return slice(start, start + len(WORKSPACE))
 
 
 def _param_fields(variant: Variant) -> Iterator[tuple[int, Field]]:

@@ -1,15 +1,13 @@
 """A loss over logits as autograd sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from vcollect import _backend as backend
-from vcollect._ops import planning
 from vcollect._ops.autograd import per_row, run_backward, save
 from vcollect._ops.losses import faults
-from vcollect._ops.losses.backward import plan_gradient
 from vcollect._ops.losses.forward import average_over_batch, read_rows
 from vcollect._ops.losses.plan import Call
 from vcollect._ranks import checks
@@ -24,7 +22,7 @@ class LossFunction(torch.autograd.Function):
         value, kept = _forward(call, logits, per_call)
         if "labels" in per_call:
             kept["labels"] = per_call["labels"]
-        ctx.call, ctx.kept_names = call, tuple(kept)
+        ctx.call, ctx.kept_names, ctx.checked = call, tuple(kept), ()
         if call.plan.mode.untraced:
             call.plan.gradient.save(ctx, (*logits, *kept.values()))
         else:
@@ -38,9 +36,10 @@ class LossFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
         plan, saved = ctx.call.plan, ctx.saved_tensors
-        may_be_planned = plan.gradient.saved_as is not None and not torch.is_grad_enabled()
-        if may_be_planned and (planned := planning.find(plan_gradient, saved + upstream, (plan.gradient,))):
-            return _backward(ctx, saved, *upstream, run=planned.run)
+        if plan.mode.untraced and not ctx.checked:
+            if (grads := plan.gradient.run_if_known(saved + upstream)) is not None:
+                return *grads, None, None
+            plan.gradient.learn(saved, upstream, ctx.kept_names + plan.loss.upstream)
         return run_backward(_backward, ctx, saved, upstream)
 
 
@@ -72,19 +71,12 @@ def _forward(
     return tuple([values.detach() for values in results["values"].unbind()]), kept
 
 
-def _backward(
-    ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor, run: Callable[..., Any] | None = None
-) -> tuple[Any, ...]:
-    name, plan, vocab, batch = ctx.call
-    if vocab is not None or batch is not None:
-        checks.same_upstream(name, ctx.checked, *upstream)
-    count = len(saved) - len(ctx.kept_names)
-    logits, params = tuple(saved[:count]), dict(zip(ctx.kept_names, saved[count:]))  # noqa: B905 (`strict` is slow)
-    if plan.reduction == "none":
-        for index, param in enumerate(plan.loss.upstream):
-            params[param] = per_row(upstream[index], plan.dtype)
-    else:
-        params["grad_loss"] = upstream[0]
-    if run is None:
-        return *backend.run(plan.gradient.request, logits, {**plan.gradient.constants, **params}), None, None
-    return *run(logits, params), None, None
+def _backward(ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor) -> tuple[Any, ...]:
+    plan, count = ctx.call.plan, len(saved) - len(ctx.kept_names)
+    checks.same_upstream(ctx.call.name, ctx.checked, *upstream)
+    params = {**plan.gradient.constants}
+    for index, name in enumerate(ctx.kept_names):
+        params[name] = saved[count + index]
+    for index, name in enumerate(plan.loss.upstream):
+        params[name] = per_row(upstream[index], plan.dtype)
+    return *backend.run(plan.gradient.request, tuple(saved[:count]), params), None, None

@@ -32,10 +32,11 @@ class _Executor:
         def packer(step: planner.Step, part: Work) -> job.Packer:
             return job.Packer(part, step.kernel.plan_struct.pack(step.plan))
 
-        self._device, self._inputs, self._workspace = device, len(work.addresses), job.executor_slice(work)
+        self._device, self._inputs, self._workspace = device, len(work.addresses), job.workspace_slice(work)
         self._counters, self._totals_bytes = schedule.counters, schedule.totals_bytes
         self._scratch_bytes = self._totals_bytes + 4 * schedule.part_states * work.variant.spec.state_fields
         assert self._counters <= workspace.COUNTERS
+        assert self._scratch_bytes or not self._counters
         # Another thread's kernel could come between two launches, and use the stream's scratch too.
         self._shares_scratch = len(launches) == 1 and self._scratch_bytes <= workspace.SCRATCH_BYTES
         self._launch, self._read_parts = launches[-1], None
@@ -44,10 +45,14 @@ class _Executor:
         else:
             self._read_parts = launches[0], packer(schedule.steps[0], work._replace(results=("state",)))
             self._job = packer(schedule.steps[1], work._replace(addresses=(0,)))
+        self.layout_and_plan = self._job.layout_and_plan
 
     def run(self, arguments: list[Any]) -> None:
         """The plan's device has to be the current one."""
         stream = torch_private.cuda_stream(self._device)
+        if not self._scratch_bytes:  # and then no counters either
+            self._launch.run(stream, self._job.pack(*arguments))
+            return
         counters = scratch = 0
         # Tensors may go once the kernel is queued: the allocator reuses their memory only on this stream.
         if self._counters:
@@ -59,12 +64,12 @@ class _Executor:
                 counters = own_counters.data_ptr()
             elif self._shares_scratch:
                 scratch = counters + workspace.SCRATCH_OFFSET
-        if self._scratch_bytes and not scratch:
+        if not scratch:
             own_scratch = torch_private.empty_cuda((self._scratch_bytes,), (1,), torch.uint8)
             scratch = own_scratch.data_ptr()
         part_states = scratch + self._totals_bytes
         if self._read_parts is None:
-            arguments[self._workspace] = part_states, scratch, counters, 0, self._job.layout_and_plan
+            arguments[self._workspace] = part_states, scratch, counters, 0
         else:
             arguments = self._read_into(part_states, stream, arguments)
         self._launch.run(stream, self._job.pack(*arguments))
@@ -72,7 +77,7 @@ class _Executor:
     def _read_into(self, part_states: int, stream: int, arguments: list[Any]) -> list[Any]:
         """The first of two launches, whose result is the input of the second. Returns its arguments."""
         assert self._read_parts is not None
-        (launch, first), start, stop = self._read_parts, self._workspace.start, self._workspace.stop
+        (launch, first), start, stop = self._read_parts, self._workspace.start, self._workspace.stop + 1
         inputs, results, params = arguments[: self._inputs], arguments[self._inputs : start], arguments[stop:]
         value_type, unused = results[-1], job.NO_WORKSPACE
         launch.run(
