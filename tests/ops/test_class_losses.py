@@ -35,7 +35,7 @@ PAIRS = [(a, b) for a in DTYPES for b in DTYPES]
 class Case:
     name: str
     logits: list
-    selector: torch.Tensor | None
+    labels_or_mask: torch.Tensor | None
     options: dict
     reduction: str = "none"
     denominator: float | torch.Tensor | None = None
@@ -46,14 +46,16 @@ class Case:
 
     def counts(self):
         if self.labelled:
-            return self.selector != self.options.get("ignore_index", -100)
+            return self.labels_or_mask != self.options.get("ignore_index", -100)
         return (
-            torch.ones_like(self.logits[0][..., 0]).bool() if self.selector is None else self.selector.bool()
+            torch.ones_like(self.logits[0][..., 0]).bool()
+            if self.labels_or_mask is None
+            else self.labels_or_mask.bool()
         )
 
-    def run(self, logits, selector, sharding=None):
+    def run(self, logits, labels_or_mask, sharding=None):
         if self.name == "token_stats":
-            return torch.stack(vc.token_stats(*logits, selector, sharding=sharding, **self.options))
+            return torch.stack(vc.token_stats(*logits, labels_or_mask, sharding=sharding, **self.options))
         options = {
             "reduction": self.reduction,
             "denominator": self.denominator,
@@ -61,9 +63,9 @@ class Case:
             **self.options,
         }
         if self.labelled:
-            return vc.cross_entropy(*logits, selector, **options)
+            return vc.cross_entropy(*logits, labels_or_mask, **options)
         return getattr(vc, {"kl": "kl_div_with_logits", "jsd": "jsd_with_logits"}[self.name])(
-            *logits, mask=selector, **options
+            *logits, mask=labels_or_mask, **options
         )
 
     def divisor(self):
@@ -74,7 +76,7 @@ class Case:
     def reference(self, leaves):
         rows = (
             getattr(references, self.name)(
-                *leaves, *([self.selector.long()] if self.labelled else []), **self.options
+                *leaves, *([self.labels_or_mask.long()] if self.labelled else []), **self.options
             )
             * self.counts()
         )
@@ -87,7 +89,7 @@ class Case:
         scale = upstream.abs()[..., None] / self.divisor() / temperature * self.counts()[..., None]
         p = logs[0].exp()
         if self.labelled:
-            label = F.one_hot(self.selector.long() * self.counts(), p.shape[-1])
+            label = F.one_hot(self.labels_or_mask.long() * self.counts(), p.shape[-1])
             if self.name == "cross_entropy":
                 return [scale * (p + label + self.options.get("label_smoothing", 0) / p.shape[-1])]
             spread = torch.special.entr(p)
@@ -134,7 +136,7 @@ def random_case(draw, name, rows, width, dtypes=None):
             mask_columns(student, dtypes[0]) if both else student.to(dtypes[0]),
             mask_columns(teacher, dtypes[1]),
         ]
-        selector = draw.choice([None, counts, counts.long(), counts.to(dtypes[0])])
+        labels_or_mask = draw.choice([None, counts, counts.long(), counts.to(dtypes[0])])
     else:
         options["ignore_index"] = draw.choice([-100, -100, 0, width + 5])
         if name == "cross_entropy":
@@ -142,14 +144,14 @@ def random_case(draw, name, rows, width, dtypes=None):
         logits = [
             student.to(dtypes[0]) if options.get("label_smoothing") else mask_columns(student, dtypes[0])
         ]
-        selector = torch.where(counts, kept, options["ignore_index"]).to(
+        labels_or_mask = torch.where(counts, kept, options["ignore_index"]).to(
             draw.choice([torch.int64, torch.int32])
         )
     reduction = "none" if name == "token_stats" else draw.choice(["mean", "mean", "sum", "none"])
     denominator = (
         draw.choice([None, None, 7, torch.tensor([2.5], device=draw.device)]) if reduction == "mean" else None
     )
-    return Case(name, logits, selector, options, reduction, denominator)
+    return Case(name, logits, labels_or_mask, options, reduction, denominator)
 
 
 def check(draw, case, *, rows=..., columns=slice(None), sharding=None, padding=(0, 0), restride=True):
@@ -162,8 +164,8 @@ def check(draw, case, *, rows=..., columns=slice(None), sharding=None, padding=(
     wanted = (True,) if case.labelled else draw.choice([(True, False), (True, True), (False, True)])
     for shard, needed in zip(shards, wanted, strict=True):
         shard.requires_grad_(needed)
-    selector = None if case.selector is None else case.selector[rows]
-    value = case.run(shards, selector, sharding)
+    labels_or_mask = None if case.labels_or_mask is None else case.labels_or_mask[rows]
+    value = case.run(shards, labels_or_mask, sharding)
 
     leaves = [exact(x) for x in case.logits]
     expected = case.reference(leaves)
@@ -194,7 +196,7 @@ def check(draw, case, *, rows=..., columns=slice(None), sharding=None, padding=(
             assert shard.grad.dtype == shard.dtype
             assert_gradient(shard.grad, gradient, size)
             assert (shard.grad[before.isnan()] == 0).all()
-    assert torch.equal(case.run([x.detach() for x in shards], selector, sharding), value)
+    assert torch.equal(case.run([x.detach() for x in shards], labels_or_mask, sharding), value)
     return value
 
 
@@ -313,12 +315,12 @@ def test_a_row_with_no_softmax_gives_nan_and_spoils_no_other(device):
     odd = torch.tensor([[0, 1, 2, 3], [0, 1, NAN, 3], [0, 1, 2, INF], [-INF] * 4], device=device)
     odd, fine, sharding = vc.shard(odd, 1, world), vc.shard(odd[[0] * 4], 1, world), vc.Sharding(vocab=world)
     labels = torch.zeros(4, dtype=torch.int64, device=device)
-    for name, tensors, selector in [
+    for name, tensors, labels_or_mask in [
         *[(name, pair, None) for name in NAMES[:2] for pair in ([odd, fine], [fine, odd])],
         *[(name, [odd], labels) for name in NAMES[2:]],
     ]:
         leaves = [x.clone().requires_grad_() for x in tensors]
-        value = Case(name, leaves, selector, {}).run(leaves, selector, sharding).view(-1, 4)[:2]
+        value = Case(name, leaves, labels_or_mask, {}).run(leaves, labels_or_mask, sharding).view(-1, 4)[:2]
         value.sum().backward()
         assert (value.isnan() == value.new_tensor([0, 1, 1, 1])).all()
         for leaf in leaves:
@@ -333,13 +335,13 @@ def test_the_collectives_are_one_gather_and_one_sum_and_none_backward(device):
         for name in NAMES:
             for reduction in ("none",) if name == "token_stats" else ("none", "mean"):
                 logits = [draw.normal(3, 5).requires_grad_() for _ in range(2 if name in NAMES[:2] else 1)]
-                selector = torch.ones(3, dtype=torch.int64, device=device)
+                labels_or_mask = torch.ones(3, dtype=torch.int64, device=device)
                 sharding = vc.Sharding(
                     vocab=vocab, batch=batch, grad_sync="mean", vocab_size=5 * vocab.size() - 1
                 )
                 with counting_collectives() as calls:
-                    Case(name, logits, selector, {}, reduction).run(
-                        logits, selector, sharding
+                    Case(name, logits, labels_or_mask, {}, reduction).run(
+                        logits, labels_or_mask, sharding
                     ).sum().backward()
                 gathers = ["gather"] * (vocab.size() > 1) * (1 + (name == "jsd"))
                 assert [call for call, _ in calls] == gathers + ["total"] * (
@@ -364,7 +366,7 @@ def test_float64_is_computed_in_float64(device, name):
     for _ in range(5):
         case = random_case(draw, name, (3,), 6, (torch.float64, torch.float64))
         ours, theirs = ([exact(x) for x in case.logits] for _ in range(2))
-        value, expected = case.run(ours, case.selector), case.reference(theirs)
+        value, expected = case.run(ours, case.labels_or_mask), case.reference(theirs)
         torch.testing.assert_close(value, expected, rtol=1e-11, atol=1e-11)
         torch.testing.assert_close(
             torch.autograd.grad(value.sum(), ours),

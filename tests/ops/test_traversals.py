@@ -122,7 +122,7 @@ def test_tiles_whose_wider_input_starts_halfway_through_a_pack(device, native_on
     draw.choose_offset = lambda x: 16 // x.itemsize
     for width in (8, 16, 32, 104):
         case = class_losses.random_case(draw, "kl", (1, TILED_ROWS), width, dtypes)
-        case.selector = None
+        case.labels_or_mask = None
         class_losses.check(draw, case)
 
 

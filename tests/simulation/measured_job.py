@@ -49,9 +49,13 @@ def measure(parallelism):
         mock.patch.object(Ledger, "post", autospec=True, side_effect=Ledger.post) as post,
     ):
         train(parallelism)
-    calls = [each.args[1].description for each in post.call_args_list]
-    shapes = [[call.name, list(call.terms["shape"][0])] for call in calls]
-    return {"peak": peak, "calls": shapes}
+    return {"peak": peak, "calls": [as_recorded(each.args[1]) for each in post.call_args_list]}
+
+
+def as_recorded(call):
+    """What a trace's entry holds of a call that the watcher has seen."""
+    name, terms, _ = call.description
+    return [name, list(call.transport.channel.members), list(terms["shape"][0]), str(terms["dtype"][0])]
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ def test_the_peaks_and_the_collectives_are_those_of_two_nccl_ranks(parallelism, 
     for rank in range(2):
         measured = json.loads((tmp_path / f"{rank}.json").read_text())
         print(f"{parallelism}: predicted {record.peak_memory[rank]:,}, measured {measured['peak']:,}")
-        assert [[entry.operation, list(entry.shape)] for entry in record if entry.rank == rank] == measured[
-            "calls"
-        ]
+        own = [entry for entry in record if entry.rank == rank]
+        assert [[e.operation, list(e.group), list(e.shape), str(e.dtype)] for e in own] == measured["calls"]
         assert record.peak_memory[rank] == pytest.approx(measured["peak"], rel=0.05)
