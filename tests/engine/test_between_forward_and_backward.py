@@ -100,10 +100,35 @@ def test_a_backward_that_repeats_an_earlier_one_gives_its_own_gradients(device, 
         assert_close(with_gradients(results, inputs, upstream), expected)
 
 
-def test_a_repeated_backward_goes_straight_to_its_kernel(device, native_only, monkeypatch):
+@pytest.mark.parametrize("low_addresses", [False, True])
+def test_a_repeated_backward_goes_straight_to_its_kernel(device, native_only, monkeypatch, low_addresses):
+    if low_addresses:  # as on the heap of some builds of Python
+        monkeypatch.setattr(plans, "_BEYOND_ANY_OFFSET", 2**64)
     x, labels = Draw(0, device).normal(9, 9).requires_grad_(), torch.arange(9, device=device)
-    monkeypatch.setattr(plans, "_BEYOND_ANY_OFFSET", 4096)  # some Pythons have their heap at low addresses
+
+    def gradients():
+        stats = vc.token_stats(x, labels)  # whose sum passes one tensor down as two upstream gradients
+        return gradient(vc.cross_entropy(x, labels), x), gradient(stats.logprob + stats.entropy, x)
+
     plans.forget()
-    expected = gradient(vc.cross_entropy(x, labels), x)
+    expected = gradients()
     monkeypatch.setattr(function, "run_backward", lambda *_: pytest.fail("it took the general way"))
-    assert torch.equal(gradient(vc.cross_entropy(x, labels), x), expected)
+    torch.testing.assert_close(gradients(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_hook_may_give_the_upstream_gradient_another_dtype(device, native_only, dtype):
+    x, labels = Draw(0, device).normal(9, 9).requires_grad_(), torch.arange(9, device=device)
+    expected = gradient(vc.cross_entropy(x, labels), x)
+    for _ in range(40):  # past the renewal of a guard
+        value = vc.cross_entropy(x, labels)
+        value.register_hook(lambda upstream: setattr(upstream, "data", upstream.data.to(dtype)))
+        assert torch.equal(torch.autograd.grad(value, x)[0], expected)
+
+
+def test_one_tensor_in_two_places_and_then_two_tensors(device, native_only):
+    x, other = Draw(0, device).normal(2, 4, 16).unbind()
+    expected = vc.kl_div_with_logits(x, other.clone())
+    plans.forget()
+    assert [vc.kl_div_with_logits(x, x) for _ in range(3)] == [0] * 3
+    assert_value(vc.kl_div_with_logits(x, other.T.contiguous().T), expected.double())

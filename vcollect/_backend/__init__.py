@@ -89,7 +89,10 @@ def plan_by_address(
     The addresses are those of the inputs, and then of tensors like the `params`, in their order.
     """
     found = native.plan(request, inputs, constants)
-    return found.by_address(params) if isinstance(found, native.MapPlan) else None
+    if not isinstance(found, native.MapPlan):
+        return None
+    found.check({**constants, **params})
+    return found.by_address(params)
 
 
 def _run_with(request: Reduction | Map, constants: Params, inputs: Tensors, params: Params) -> Any:

@@ -1,6 +1,6 @@
 """Loads and launches kernels through the CUDA driver, which a GPU's machine always has.
 
-Each call runs in the device's primary context, which is torch's, and leaves the thread's own context as it
+Work for a device runs in its primary context, which is torch's, and leaves the thread's own context as it
 was. Autograd's threads, for one, have none.
 """
 
@@ -29,7 +29,9 @@ class Launch:
         self._config = functools.partial(_launch_config, blocks, 1, 1, threads, 1, 1, shared_bytes)
         cuda = _driver_holding_the_gil()
         self._push, self._pop = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2
-        self._launch = cuda.cuLaunchKernelEx
+        self._launch = (
+            _driver().cuLaunchKernelEx
+        )  # it waits while the queue is full, so other threads must run
 
     def run(self, stream: int, argument: bytes) -> None:
         """Queues the kernel, with the bytes of its one argument."""

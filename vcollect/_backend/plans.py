@@ -58,41 +58,49 @@ def key_of(options: tuple[object, ...], tensors: Sequence[Any], ordinary: bool =
 
 
 class Guard:
-    """Tells whether tensors have the `key_of` those that it was made from, in a third of the time.
+    """Tells whether tensors are like those that it was made from, in all that `key_of` notes of a tensor.
 
-    Torch compares their types, dtypes, devices, sizes, strides and flags in one call. It may also refuse
-    tensors that are alike, so the caller goes on to make the key.
+    Torch compares their types, dtypes, devices, sizes, strides and flags in one call, which takes a third of
+    the time of a key. It may refuse tensors that are alike, such as empty ones, or any once autocast has been
+    switched. The caller then makes the key.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
         """Any but the first may be None."""
-        self._alignments = [
-            (index, x.data_ptr() % ALIGNMENT) for index, x in enumerate(tensors) if x is not None
-        ]
-        self._misses = 0
-        indices = [index for index, _ in self._alignments]
-        self._present = operator.itemgetter(*indices) if indices[1:] else operator.itemgetter(slice(1))
+        present = {index: x for index, x in enumerate(tensors) if x is not None}
+        self._alignments = [(index, x.data_ptr() % ALIGNMENT) for index, x in present.items()]
+        # Torch refuses one tensor that is given twice.
+        first = {id(x): index for index, x in reversed(present.items())}
+        self._repeats = [(index, first[id(x)]) for index, x in present.items() if first[id(x)] != index]
+        self._distinct = operator.itemgetter(*first.values() if len(first) > 1 else [slice(1)])
         self._check: Callable[..., bool] = lambda *_: False  # torch's class is private, and may go
         if _TensorGuards is not None:
-            present = self._present(tensors)
-            self._check = _TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            distinct = self._distinct(tensors)
+            self._check = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._misses = 0
 
     def addresses(self, tensors: Sequence[Any]) -> list[int] | None:
-        """Those of the tensors, if they are alike. None has to be in the same places, and has no address."""
-        if not self._check(*self._present(tensors)):
+        """Those of the tensors, if they are alike. A None has to be where it was, and is left out."""
+        if not self._check(*self._distinct(tensors)):
             return None
+        for index, first in self._repeats:
+            if tensors[index] is not tensors[first]:
+                return None
         found = []
         for index, alignment in self._alignments:
             pointer = tensors[index].data_ptr()
-            if pointer % ALIGNMENT != alignment or pointer < _BEYOND_ANY_OFFSET:
+            if pointer % ALIGNMENT != alignment or (
+                pointer < _BEYOND_ANY_OFFSET and not address(tensors[index])
+            ):
                 return None
             found.append(pointer)
+        self._misses = 0
         return found
 
     def is_due_for_renewal(self) -> bool:
-        """For after a refusal. A new guard costs more than a key, so one is made only now and then."""
-        self._misses += 1
-        return self._misses > _PATIENCE
+        """For after a refusal. A new guard costs more than a key, so it takes many refusals in a row."""
+        self._misses = (self._misses + 1) % _PATIENCE
+        return self._misses == 0
 
 
 def make_and_keep(key: Hashable, make: Callable[[], Plan]) -> Plan:

@@ -102,7 +102,7 @@ class MapPlan(_Plan):
 
     def by_address(self, params: Params) -> Callable[[Sequence[int]], list[torch.Tensor | None]]:
         """`run`, from the addresses of the inputs and then of tensors like the `params`, in their order."""
-        assert not self._request.overwrite
+        assert not self._request.overwrite, "that needs the inputs themselves"
         template = self._arguments.new(params)
         places = list(enumerate([*range(self._inputs), *map(self._arguments.index_of, params)]))
 

@@ -15,17 +15,27 @@ class Gradient:
     """The map, and what is known of the tensors that untraced calls save for it and get from upstream.
 
     Backward may run on autograd's own thread, where each step of Python is at its slowest. So once it has
-    seen these tensors, it takes the next that are like them straight to the kernel. Any others, as from a
-    hook that changes them, go through `autograd.run_backward`.
+    seen tensors that the kernel can read as they are, it takes the next that are like them straight there.
+    Any others go through `autograd.run_backward`.
     """
 
-    def __init__(self, request: backend.Map, constants: backend.Params) -> None:
-        self.request, self.constants = request, constants
+    def __init__(
+        self,
+        request: backend.Map,
+        constants: backend.Params,
+        value_as: tuple[Sequence[int], torch.dtype, torch.device],
+    ) -> None:
+        """`value_as` is the shape, dtype and device of each of the loss's values."""
+        self.request, self.constants, self._value_as = request, constants, value_as
+        self._is_native = True
         self._saved_as: SavedAs | None = None
-        self._known: tuple[plans.Guard, Callable[..., Any] | None] | None = None
+        self._known: tuple[plans.Guard, Callable[..., Any]] | None = None
 
     def save(self, ctx: Any, tensors: backend.Tensors) -> None:
-        """`autograd.save` for an untraced call. What it finds out holds for all that share the plan."""
+        """`autograd.save` for an untraced call.
+
+        All calls of a plan save tensors of the same types, so only the first has to look at them.
+        """
         if self._saved_as is not None:
             ctx.save_for_backward(*tensors)
             ctx.saved_as = self._saved_as
@@ -40,28 +50,30 @@ class Gradient:
             return None
         guard, run = self._known
         addresses = guard.addresses(tensors)
-        return None if run is None or addresses is None else run(addresses)
+        return None if addresses is None else run(addresses)
 
     def learn(self, saved: backend.Tensors, upstream: backend.Tensors, names: Sequence[str]) -> None:
         """`names` are those of the parameters that follow the logits in `saved`, and then of `upstream`."""
-        if (
-            self._saved_as is None
-            or is_watched()
-            or (self._known and not self._known[0].is_due_for_renewal())
-        ):
+        if self._saved_as is None or not self._is_native or torch.is_grad_enabled() or is_watched():
             return
-        tensors, count = saved + upstream, len(self.request.dtypes)
-        try:
-            if plans.key_of((), tensors, ordinary=True) is None or types_of(saved) != self._saved_as:
-                return
-        except RuntimeError:  # a tensor with no strides or memory
+        if self._known is not None and not self._known[0].is_due_for_renewal():
             return
-        given = [x.contiguous() for x in saved[count:]] + [per_row(x, x.dtype) for x in upstream]
-        if [x.data_ptr() for x in given] == [
-            x.data_ptr() for x in tensors[count:]
-        ]:  # so none had to be copied
-            params = dict(zip(names, given, strict=True))
-            self._known = (
-                plans.Guard(tensors),
-                backend.plan_by_address(self.request, saved[:count], self.constants, params),
+        logits = saved[: len(self.request.dtypes)]
+        if self._needs_no_conversion(saved, upstream):
+            given = *saved[len(logits) :], *[per_row(x, x.dtype) for x in upstream]
+            run = backend.plan_by_address(
+                self.request, logits, self.constants, dict(zip(names, given, strict=True))
             )
+            self._is_native = run is not None
+            self._known = None if run is None else (plans.Guard(saved + upstream), run)
+
+    def _needs_no_conversion(self, saved: backend.Tensors, upstream: backend.Tensors) -> bool:
+        try:
+            if plans.key_of((), saved + upstream, ordinary=True) is None or types_of(saved) != self._saved_as:
+                return False
+        except RuntimeError:  # a tensor with no strides or memory
+            return False
+        return all(x.is_contiguous() for x in saved[len(self.request.dtypes) :]) and all(
+            (x.shape, x.dtype, x.device) == self._value_as and (x.is_contiguous() or not any(x.stride()))
+            for x in upstream
+        )

@@ -43,7 +43,7 @@ class LossFunction(torch.autograd.Function):
         return run_backward(_backward, ctx, saved, upstream)
 
 
-# Torch's own `apply` only looks up `backward` anew on each call.
+# Torch's own `apply` finds out on each call which kind of backward a Function has.
 LossFunction._backward_cls.apply = LossFunction.backward  # type: ignore[attr-defined]
 
 

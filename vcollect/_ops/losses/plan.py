@@ -102,7 +102,8 @@ def plan_for_logits(
         return plan
     needed = [x.requires_grad for x in logits]
     request = gradient_request(plan, [x.dtype for x in logits], first.ndim, needed)
-    return plan._replace(gradient=Gradient(request, {**plan.params, "needs_grad_p": needed[0]}))
+    value_as = first.shape[:-1] if reduction == "none" else (), dtype, first.device
+    return plan._replace(gradient=Gradient(request, {**plan.params, "needs_grad_p": needed[0]}, value_as))
 
 
 def gradient_request(

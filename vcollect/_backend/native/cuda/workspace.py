@@ -1,4 +1,4 @@
-"""The memory that a stream's kernels share, which is the only state between calls.
+"""The memory that a stream's kernels share, which is the only device state between calls.
 
 It begins with the counters that tell a kernel's blocks which of them is last (kernels/cuda/last_block.cuh). A
 kernel needs them at 0 and leaves them so, and the kernels of one stream never overlap. So no launch is spent
