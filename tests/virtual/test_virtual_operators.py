@@ -16,7 +16,13 @@ from vcollect.virtual import run
 @pytest.fixture
 def ns():
     """A namespace for operators that no other test uses."""
-    return f"test_{uuid.uuid4().hex}"
+    name = f"test_{uuid.uuid4().hex}"
+    yield name
+    # A Library that is garbage-collected leaves its operators listed in torch.ops, and torch.compile
+    # fails when it walks over them.
+    if name in vars(torch.ops):
+        delattr(torch.ops, name)
+        torch.ops._dir.remove(name)
 
 
 def call(ns, *args):
