@@ -8,6 +8,8 @@ from harness import assert_value
 from libraries import require
 from other_libraries import results_of
 
+from vcollect._ops.losses.function import LossFunction
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -16,7 +18,10 @@ def ranks(tmp_path_factory):
 
 
 def whose_loss(step):
-    owners = {"_VocabParallelCrossEntropyBackward": "megatron", "_ClassLossBackward": "vcollect"}
+    owners = {
+        "_VocabParallelCrossEntropyBackward": "megatron",
+        f"{LossFunction.__name__}Backward": "vcollect",
+    }
     return [owner for function, owner in owners.items() if function in step["functions"]]
 
 
