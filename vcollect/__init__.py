@@ -8,7 +8,8 @@ from vcollect._ops.cross_entropy import TokenStats, cross_entropy, token_stats
 from vcollect._ops.divergences import jsd_with_logits, kl_div_with_logits
 from vcollect._ops.kl_div import kl_div
 from vcollect._ops.kl_div_from_host import kl_div_from_host
-from vcollect._ops.linear import linear_cross_entropy, linear_kl_div
+from vcollect._ops.linear.logits import LinearLogits
+from vcollect._ops.linear_losses import linear_cross_entropy, linear_kl_div
 from vcollect._ops.log_softmax import log_softmax
 from vcollect._ops.logsumexp import all_logsumexp, logsumexp
 from vcollect._ops.merge_states import all_merge_states, merge_states
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "GradientWarning",
+    "LinearLogits",
     "Sharding",
     "ShardingWarning",
     "TokenStats",

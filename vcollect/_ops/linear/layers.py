@@ -1,0 +1,129 @@
+"""Checks a `LinearLogits`, and settles what follows from it alone: its dtypes, transform and chunks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from vcollect import _backend as backend
+from vcollect._ops import arguments
+from vcollect._ops.linear.logits import LinearLogits, Logits
+from vcollect._ops.linear.rows import rows_of
+from vcollect._ops.products import linear
+from vcollect._ranks.sharding import Placement
+
+_CHUNK_BYTES = {"cpu": 128 << 20}
+_GPU_CHUNK_BYTES = 1088 << 20  # of logits and hidden states
+# Each chunk costs a pass over the weight's fp32 gradient. At half of _ENOUGH_ROWS, that adds 4% to a KL.
+_ENOUGH_ROWS, _MOST_ROWS = 4096, 8192
+_USUAL_VOCAB_SIZE = 131072
+
+
+class Dtypes(NamedTuple):
+    products: torch.dtype | None
+    """That of the operands, which under autocast is not the tensors' own. None for logits that exist."""
+    logits: torch.dtype
+
+
+def prefix_of(name: str) -> str:
+    """What comes before "hidden", "weight" and "bias" in a message about the argument `name`."""
+    return "teacher_" if name == "teacher" else ""
+
+
+def autocast_dtype(hidden: object) -> torch.dtype | None:
+    """What `F.linear` would cast its inputs to, unless they are float64."""
+    if not isinstance(hidden, torch.Tensor) or hidden.device.type == "meta":
+        return None
+    kind = hidden.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def check_layer(name: str, layer: LinearLogits) -> Dtypes:
+    """`name` is that of the argument."""
+    dtype = _check_tensors(prefix_of(name), layer)
+    for option in ("round_logits", "skip_ignored", "reduce_hidden_grad"):
+        arguments.flag(option, getattr(layer, option))
+    for option, value in (("scale", layer.scale), ("softcap", 1 if layer.softcap is None else layer.softcap)):
+        arguments.number(option, value, "a positive number, from 1e-15 to 1e15", lambda x: 1e-15 <= x <= 1e15)
+    if layer.accum_dtype is not torch.float32 and layer.accum_dtype is not dtype:
+        raise ValueError(
+            f"accum_dtype is {layer.accum_dtype}; expected torch.float32, or {dtype} as the products have"
+        )
+    if layer.chunk_size is not None and arguments.integer("chunk_size", layer.chunk_size) < 1:
+        raise ValueError(f"chunk_size is {layer.chunk_size}; expected at least 1")
+    return Dtypes(dtype, dtype if layer.round_logits else backend.state_dtype(dtype))
+
+
+def _check_tensors(prefix: str, layer: LinearLogits) -> torch.dtype:
+    """Returns the dtype of the products."""
+    hidden, weight, bias = layer.hidden, layer.weight, layer.bias
+    named = {f"{prefix}hidden": hidden, f"{prefix}weight": weight}
+    if bias is not None:
+        named[f"{prefix}bias"] = bias
+    for name, x in named.items():
+        arguments.floating(name, x)
+        arguments.same_device(name, x, f"{prefix}hidden", hidden)
+    if (
+        hidden.ndim == 0
+        or weight.ndim != 2
+        or hidden.shape[-1] != weight.shape[1]
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
+        shapes = ", ".join(f"{name} has shape {tuple(x.shape)}" for name, x in named.items())
+        raise ValueError(f"{shapes}; expected [..., H] and [classes, H], and [classes] for a bias")
+    autocast = autocast_dtype(hidden)
+    dtypes = [x.dtype if autocast is None or x.dtype is torch.float64 else autocast for x in named.values()]
+    if dtypes.count(dtypes[0]) != len(dtypes):
+        found = ", ".join(f"{name} has dtype {x.dtype}" for name, x in named.items())
+        raise TypeError(f"{found}; expected one dtype, as F.linear does")
+    return dtypes[0]
+
+
+def transform_params(logits: Sequence[Logits]) -> dict[str, float]:
+    """The parameters of `Softcap` in kernels/transforms.h, or none if it would change no logit."""
+    params, is_needed = {}, False
+    for index, place in enumerate(("first", "second")):
+        scale, softcap = 1.0, 0.0
+        if index < len(logits) and isinstance(layer := logits[index], LinearLogits):
+            scale, softcap = arguments.constant(float(layer.scale)), arguments.constant(float(layer.softcap or 0))
+        params[f"{place}_softcap"], params[f"{place}_factor"] = softcap, scale / (softcap or 1)
+        is_needed = is_needed or scale != 1 or softcap != 0
+    return params if is_needed else {}
+
+
+def chunk_size(layers: Sequence[tuple[LinearLogits, Dtypes]], placement: Placement, is_trained: bool) -> int:
+    """The student's layer comes first. `is_trained` says whether its weight gets a gradient."""
+    for layer, _ in layers:
+        if layer.chunk_size is not None:
+            return int(layer.chunk_size)
+    weight, ranks = layers[0][0].weight, placement.vocab_ranks
+    # Ranks that split the vocabulary have to make the same chunks, so their own widths must play no part.
+    width = weight.shape[0] if ranks == 1 else math.ceil((placement.vocab_size or _USUAL_VOCAB_SIZE) / ranks)
+    row_bytes = 0
+    for layer, (products, logits) in layers:
+        assert products is not None
+        # The gradient of wide logits is rounded into a buffer of its own.
+        row_bytes += (width + layer.weight.shape[1]) * products.itemsize
+        row_bytes += 0 if logits is products else width * logits.itemsize
+    row_bytes, budget = max(row_bytes, 1), _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES)
+    rows = min(_MOST_ROWS, budget // row_bytes)
+    if weight.is_cuda and ranks == 1 and is_trained:
+        # The weight's gradient is made after the last chunk has gone, so the chunks can have its memory too.
+        rows = max(rows, min(_ENOUGH_ROWS, (budget + weight.numel() * weight.element_size()) // row_bytes))
+    return rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
+
+
+def dense_chunks(layer: LinearLogits, placement: Placement) -> Iterator[torch.Tensor]:
+    """The finished logits, as [rows, classes], with no gradient. No rows make one empty chunk."""
+    dtypes, params = check_layer("logits", layer), transform_params([layer])
+    weight = layer.weight.detach().to(dtypes.products)
+    bias = None if layer.bias is None else layer.bias.detach().to(dtypes.products)
+    count, size = math.prod(layer.hidden.shape[:-1]), chunk_size([(layer, dtypes)], placement, False)
+    for start in range(0, max(count, 1), size):
+        hidden = rows_of(layer.hidden.detach(), slice(start, min(start + size, count))).to(dtypes.products)
+        logits = linear(hidden, weight, bias, dtypes.logits)
+        if params:
+            request = backend.Map("copy.forward", (1,), (backend.state_dtype(logits.dtype),), "softcap")
+            (logits,) = backend.run(request, (logits,), params)
+        yield logits

@@ -1,0 +1,84 @@
+"""Options that may change at every step, such as a temperature, without a new graph or a wait for the GPU.
+
+Such an option is a number or a 0-d tensor. A tensor stays on the device, where the kernels read it, and so
+does a float that torch.compile has seen change.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from vcollect import _tracing
+from vcollect._ops import arguments
+from vcollect._ranks import checks
+
+Scheduled = float | torch.Tensor
+
+_FRACTION = 0.0, 1.0, "a number from 0 to 1"
+_TEMPERATURE = 1e-30, 1e30, "a positive number, from 1e-30 to 1e30"  # its inverse stays well inside float32
+_RANGES = {
+    "temperature": _TEMPERATURE,
+    "kl_temperature": _TEMPERATURE,
+    "beta": _FRACTION,
+    "label_smoothing": _FRACTION,
+    "z_loss": (0.0, 1e30, "a number from 0 to 1e30"),
+}
+
+
+def has_tensor(options: Iterable[object]) -> bool:
+    for option in options:  # noqa: SIM110 (a generator would double the cost)
+        if isinstance(option, torch.Tensor):
+            return True
+    return False
+
+
+def placed(option: Any, like: torch.Tensor) -> Any:
+    """A number if the option's value is at hand, and otherwise a float64 tensor on the device of `like`.
+
+    Anything that is no valid schedule stays as it is, for `check` to name.
+    """
+    if isinstance(option, torch.Tensor):
+        if _mistake(option) is not None:
+            return option
+        if option.is_cpu and not _tracing.is_traced(option):
+            return option.item()
+        if not option.is_cpu:
+            return option.to(like.device, torch.float64)
+    elif not _varies(option):
+        return option
+    return like.new_ones((), dtype=torch.float64) * option  # unlike a copy, this does not wait for the GPU
+
+
+def check(name: str, value: Scheduled) -> Scheduled:
+    """The value. A tensor that is out of range raises where looking costs nothing, and otherwise gives NaN."""
+    low, high, expected = _RANGES[name]
+    if isinstance(value, torch.Tensor):
+        if (mistake := _mistake(value)) is not None:
+            raise type(mistake)(f"{name} is {mistake}")
+        if _tracing.is_traced(value) or value.is_meta or not (value.is_cpu or checks.active()):
+            return value.where((value >= low) & (value <= high), torch.nan)
+        value = value.item()
+    return arguments.constant(arguments.number(name, value, expected, lambda x: low <= x <= high))
+
+
+def temperature(value: Scheduled, like: torch.Tensor) -> Scheduled:
+    return check("temperature", placed(value, like))
+
+
+def _mistake(x: torch.Tensor) -> Exception | None:
+    if x.ndim or not x.is_floating_point() or arguments.is_dtensor(x):
+        kind = f"a {type(x).__name__} of shape {tuple(x.shape)} and dtype {x.dtype}"
+        return TypeError(f"{kind}; expected a number, or an ordinary 0-d tensor of floats")
+    if x.requires_grad:
+        return ValueError(
+            "a tensor that requires a gradient, which it would not get; expected a detached one. To learn a "
+            "temperature, divide the logits or the hidden states by it"
+        )
+    return None
+
+
+def _varies(option: object) -> bool:
+    if not torch.compiler.is_compiling() or not isinstance(option, (float, torch.SymFloat)):
+        return False
+    return not torch.fx.experimental.symbolic_shapes.has_static_value(option)
