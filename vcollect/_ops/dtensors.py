@@ -29,7 +29,7 @@ def reduce(
     x: Any, dim: int | Sequence[int], keepdim: bool, group: Group | None, run: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
     """`run(local, group)` reduces `dim`. Splits of the other dimensions stay."""
-    with _agreed(x):
+    with agreed(_groups_to_check(x)):
         dims = arguments.dims(dim, x.ndim or 1)
         ranks = _group_over("x", x, dims, group)
     return _wrap_reduced(run(x.to_local(), ranks), x, dims, keepdim)
@@ -37,16 +37,16 @@ def reduce(
 
 def normalise(x: Any, dim: int, group: Group | None, run: Callable[..., torch.Tensor]) -> torch.Tensor:
     """`run(local, group)` works along `dim`, and keeps the shape."""
-    with _agreed(x):
+    with agreed(_groups_to_check(x)):
         ranks = _group_over("x", x, (arguments.dim(dim, x.ndim or 1),), group)
-    return _wrap(run(x.to_local(), ranks), x, _split_dims("x", x), x.shape)
+    return wrap(run(x.to_local(), ranks), x, split_dims("x", x), x.shape)
 
 
 def merge(
     values: Any, lse: Any, dim: int, run: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`run(values, lse, group)` reduces `dim` of both."""
-    with _agreed(values, lse):
+    with agreed(_groups_to_check(values, lse)):
         _check_alike({"values": values, "lse": lse})
         arguments.vectors_of("values", values, "lse", lse)
         dims = (arguments.dim(dim, lse.ndim),)
@@ -55,7 +55,53 @@ def merge(
     return _wrap_reduced(merged, values, dims, False), _wrap_reduced(total, lse, dims, False)
 
 
-class Split:
+class Rows:
+    """How the rows of a call lie on the ranks. It cuts per-row arguments to match, and wraps the results.
+
+    Args:
+        like: A DTensor on the mesh.
+        dims: Which dimension of the rows each dimension of the mesh splits.
+        shape: That of all the mesh's rows.
+        groups: The ranks that share an error under `checked()`.
+    """
+
+    def __init__(self, like: Any, dims: Dims, shape: torch.Size, groups: list[ProcessGroup]) -> None:
+        self._like, self._row_dims, self._shape, self._groups = like, dims, shape, groups
+
+    def local_rows(self, name: str, x: Any) -> Any:
+        """This rank's part of x, whose shape starts with the rows'. An ordinary tensor is taken to be whole.
+
+        Anything but a tensor is returned as it is.
+        """
+        with agreed(self._groups):
+            self.check_rows(name, x, trailing=True)
+        return self.cut(x, self._row_dims) if isinstance(x, torch.Tensor) else x
+
+    def check_rows(self, name: str, x: Any, *, trailing: bool) -> None:
+        """With `trailing`, x may have more dimensions after those of the rows."""
+        mesh, shape = self._like.device_mesh, self._shape
+        if isinstance(x, torch.Tensor) and (x.shape[: len(shape)] if trailing else x.shape) != shape:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; expected {tuple(shape)}, that of all the DTensor's rows"
+            )
+        if is_dtensor(x) and x.device_mesh != mesh:
+            raise ValueError(f"{name} is on the mesh {x.device_mesh}; expected that of the logits, {mesh}")
+
+    def cut(self, x: Any, dims: Dims) -> torch.Tensor:
+        """This rank's part of x, a DTensor on the mesh or a whole ordinary tensor, split by `dims`."""
+        spread = x if is_dtensor(x) else self.replicated(x)
+        return spread.redistribute(placements=placements(dims)).to_local()
+
+    def replicated(self, local: torch.Tensor) -> torch.Tensor:
+        """A result that every rank holds whole."""
+        return wrap(local, self._like, [None] * len(self._row_dims), local.shape)
+
+    def per_row(self, local: torch.Tensor) -> torch.Tensor:
+        """A result for this rank's rows, which may have more dimensions after theirs."""
+        return wrap(local, self._like, self._row_dims, (*self._shape, *local.shape[len(self._shape) :]))
+
+
+class Split(Rows):
     """The DTensor inputs of a loss, as local shards and a `Sharding`.
 
     `rows` names labels or a mask; an ordinary tensor is taken to be whole. Only the first `batch_dims`
@@ -71,19 +117,18 @@ class Split:
         rows: tuple[str, Any] = ("", None),
         batch_dims: int | None = None,
     ) -> None:
-        with _agreed(*inputs.values(), sharding=sharding):
+        groups = _groups_to_check(*inputs.values(), sharding=sharding)
+        with agreed(groups):
             _check_alike(inputs)
-            name, self._first = next(iter(inputs.items()))
-            self._dims = _split_dims(name, self._first)
+            name, first = next(iter(inputs.items()))
+            self._dims = split_dims(name, first)
+            row_dims = [None if dim == first.ndim - 1 else dim for dim in self._dims]
+            super().__init__(first, row_dims, first.shape[:-1], groups)
             self._check_shapes(inputs, batch_dims)
-            self._check_rows(*rows)
+            self.check_rows(*rows, trailing=False)
             self.sharding = self._sharding(name, sharding, reduction)
         self.locals = [x.to_local() for x in inputs.values()]
-        self._row_dims = [None if dim == self._first.ndim - 1 else dim for dim in self._dims]
-        self.rows = rows[1]
-        if isinstance(self.rows, torch.Tensor):
-            spread: Any = self.rows if is_dtensor(self.rows) else self.replicated(self.rows)
-            self.rows = spread.redistribute(placements=_placements(self._row_dims)).to_local()
+        self.rows = self.cut(rows[1], row_dims) if isinstance(rows[1], torch.Tensor) else rows[1]
 
     def _check_shapes(self, inputs: dict[str, Any], batch_dims: int | None) -> None:
         name, first = next(iter(inputs.items()))
@@ -97,19 +142,9 @@ class Split:
                 "expected splits of only its first and last dimensions"
             )
 
-    def _check_rows(self, name: str, rows: Any) -> None:
-        mesh, shape = self._first.device_mesh, self._first.shape[:-1]
-        if isinstance(rows, torch.Tensor) and rows.shape != shape:
-            raise ValueError(
-                f"{name} has shape {tuple(rows.shape)}; expected {tuple(shape)}, "
-                "that of all the DTensor's rows"
-            )
-        if is_dtensor(rows) and rows.device_mesh != mesh:
-            raise ValueError(f"{name} is on the mesh {rows.device_mesh}; expected that of the logits, {mesh}")
-
     def _sharding(self, name: str, given: Sharding | None, reduction: str) -> Sharding:
         outer = mesh_of(given)[1]
-        given, first = given or Sharding(), self._first
+        given, first = given or Sharding(), self._like
         if given.vocab is not None or given.vocab_start is not None:
             raise ValueError(
                 f"{name} is a DTensor, so sharding may give only vocab_size, grad_sync, and a batch that "
@@ -126,26 +161,26 @@ class Split:
         grad_sync = "sum" if unused else given.grad_sync or "sum"
         return dataclasses.replace(given, vocab=vocab, batch=batch, vocab_start=start, grad_sync=grad_sync)
 
-    def replicated(self, local: torch.Tensor) -> torch.Tensor:
-        return _wrap(local, self._first, [None] * len(self._dims), local.shape)
-
     def pointwise(self, local: torch.Tensor) -> torch.Tensor:
         whole = all(dim is None for dim in self._dims)  # and then it may have been broadcast
-        return _wrap(local, self._first, self._dims, local.shape if whole else self._first.shape)
+        return wrap(local, self._like, self._dims, local.shape if whole else self._like.shape)
 
-    def per_row(self, local: torch.Tensor) -> torch.Tensor:
-        return _wrap(local, self._first, self._row_dims, self._first.shape[:-1])
+
+def _groups_to_check(*inputs: Any, sharding: Sharding | None = None) -> list[ProcessGroup]:
+    """With checks on, the groups of the inputs' mesh, and any `batch`."""
+    mesh = next(x for x in inputs if is_dtensor(x)).device_mesh
+    if not checks.active() or mesh.get_coordinate() is None:
+        return []
+    outer = mesh_of(sharding)[1] if isinstance(sharding, Sharding) else None
+    return [group for group in (*mesh.get_all_groups(), outer) if group is not None and group.size() > 1]
 
 
 @contextlib.contextmanager
-def _agreed(*inputs: Any, sharding: Sharding | None = None) -> Iterator[None]:
-    """With checks on, an error inside is raised on every rank of the inputs' mesh, and of any `batch`."""
-    mesh = next(x for x in inputs if is_dtensor(x)).device_mesh
-    if not checks.active() or mesh.get_coordinate() is None:
+def agreed(groups: list[ProcessGroup]) -> Iterator[None]:
+    """An error inside is raised on every rank of `groups`."""
+    if not groups:
         yield
         return
-    outer = mesh_of(sharding)[1] if isinstance(sharding, Sharding) else None
-    groups = [group for group in (*mesh.get_all_groups(), outer) if group is not None and group.size() > 1]
     try:
         yield
     except (TypeError, ValueError, IndexError) as error:
@@ -174,14 +209,14 @@ def _check_alike(inputs: dict[str, Any]) -> None:
     for other, x in inputs.items():
         if not is_dtensor(x):
             raise TypeError(f"{name} is a DTensor and {other} is {type(x).__name__}; expected two DTensors")
-        if x.device_mesh != first.device_mesh or _split_dims(other, x) != _split_dims(name, first):
+        if x.device_mesh != first.device_mesh or split_dims(other, x) != split_dims(name, first):
             raise ValueError(
                 f"{name} has the placements {first.placements} on {first.device_mesh}, and {other} "
                 f"{x.placements} on {x.device_mesh}; expected the same"
             )
 
 
-def _split_dims(name: str, x: Any) -> Dims:
+def split_dims(name: str, x: Any) -> Dims:
     from torch.distributed.tensor import Replicate, Shard
 
     if x.device_mesh.get_coordinate() is None:
@@ -199,7 +234,7 @@ def _group_over(name: str, x: Any, dims: tuple[int, ...], given: Group | None) -
     if given is not None:
         raise ValueError(f"{name} is a DTensor, which has its own layout; expected group=None")
     mesh = x.device_mesh
-    axes = [axis for axis, dim in enumerate(_split_dims(name, x)) if dim in dims and mesh.size(axis) > 1]
+    axes = [axis for axis, dim in enumerate(split_dims(name, x)) if dim in dims and mesh.size(axis) > 1]
     if len(axes) > 1:
         raise ValueError(
             f"{name} has the placements {x.placements}; expected at most one dimension of the mesh to "
@@ -208,20 +243,20 @@ def _group_over(name: str, x: Any, dims: tuple[int, ...], given: Group | None) -
     return mesh.get_group(axes[0]) if axes else None
 
 
-def _placements(dims: Dims) -> list[Any]:
+def placements(dims: Dims) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
     return [Replicate() if dim is None else Shard(dim) for dim in dims]
 
 
-def _wrap(local: torch.Tensor, like: Any, dims: Dims, shape: Sequence[int]) -> torch.Tensor:
+def wrap(local: torch.Tensor, like: Any, dims: Dims, shape: Sequence[int]) -> torch.Tensor:
     strides = torch.empty(tuple(shape), device="meta").stride()
     return type(like).from_local(
-        local.contiguous(), like.device_mesh, _placements(dims), shape=torch.Size(shape), stride=strides
+        local.contiguous(), like.device_mesh, placements(dims), shape=torch.Size(shape), stride=strides
     )
 
 
 def _wrap_reduced(local: torch.Tensor, x: Any, dims: tuple[int, ...], keepdim: bool) -> torch.Tensor:
     kept = [dim for dim in range(x.ndim) if keepdim or dim not in dims]
-    split = [None if dim is None or dim in dims else kept.index(dim) for dim in _split_dims("x", x)]
-    return _wrap(local, x, split, [1 if dim in dims else x.shape[dim] for dim in kept])
+    split = [None if dim is None or dim in dims else kept.index(dim) for dim in split_dims("x", x)]
+    return wrap(local, x, split, [1 if dim in dims else x.shape[dim] for dim in kept])
