@@ -236,9 +236,8 @@ class Layout:
         splits = [axis for axis in axes_of(x) if axis.dim == 0]
         vocab = [axis for axis in splits if axis.ranks == self.vocab]
         for axis in splits:
-            # FSDP2 marks a split that it makes of a tensor-parallel shard with the number of such shards.
-            made_after = getattr(x.placements[axis.mesh_dim], "split_factor", 1)
-            if made_after != (len(self.vocab) if vocab and axis.mesh_dim < vocab[0].mesh_dim else 1):
+            factor = dtensors.split_factor(x.placements[axis.mesh_dim]) or 1
+            if factor != (len(self.vocab) if vocab and axis.mesh_dim < vocab[0].mesh_dim else 1):
                 raise ValueError(
                     f"{name} has the placements {x.placements}; expected its classes to be split over vocab "
                     "first and over batch second, as fully_shard after parallelize_module splits them"

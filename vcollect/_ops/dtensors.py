@@ -222,11 +222,18 @@ def split_dims(name: str, x: Any) -> Dims:
     if x.device_mesh.get_coordinate() is None:
         raise ValueError(f"the mesh of {name} does not contain this rank")
     for placement in x.placements:
-        if type(placement) not in (Shard, Replicate):
+        if not isinstance(placement, (Shard, Replicate)) or split_factor(placement) is not None:
             raise ValueError(
                 f"{name} has the placement {placement!r}; expected Shard or Replicate. Redistribute it first"
             )
-    return [placement.dim % x.ndim if type(placement) is Shard else None for placement in x.placements]
+    return [placement.dim % x.ndim if isinstance(placement, Shard) else None for placement in x.placements]
+
+
+def split_factor(placement: Any) -> int | None:
+    """FSDP2 marks a split that it makes of a tensor-parallel shard with the number of such shards."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return placement.split_factor if isinstance(placement, _StridedShard) else None
 
 
 def _group_over(name: str, x: Any, dims: tuple[int, ...], given: Group | None) -> Any:
