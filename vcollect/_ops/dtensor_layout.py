@@ -236,8 +236,12 @@ class Layout:
         splits = [axis for axis in axes_of(x) if axis.dim == 0]
         vocab = [axis for axis in splits if axis.ranks == self.vocab]
         for axis in splits:
-            factor = dtensors.split_factor(x.placements[axis.mesh_dim]) or 1
-            if factor != (len(self.vocab) if vocab and axis.mesh_dim < vocab[0].mesh_dim else 1):
+            placement = x.placements[axis.mesh_dim]
+            before_vocab = len(vocab) > 0 and axis.mesh_dim < vocab[0].mesh_dim
+            fits = dtensors.is_strided(placement) == before_vocab
+            if fits and before_vocab and not torch.compiler.is_compiling():  # which cannot read the factor
+                fits = placement.split_factor == len(self.vocab)
+            if not fits:
                 raise ValueError(
                     f"{name} has the placements {x.placements}; expected its classes to be split over vocab "
                     "first and over batch second, as fully_shard after parallelize_module splits them"

@@ -89,7 +89,7 @@ class Rows:
 
     def cut(self, x: Any, dims: Dims) -> torch.Tensor:
         """This rank's part of x, a DTensor on the mesh or a whole ordinary tensor, split by `dims`."""
-        spread = x if is_dtensor(x) else self.replicated(x)
+        spread: Any = x if is_dtensor(x) else self.replicated(x)
         return spread.redistribute(placements=placements(dims)).to_local()
 
     def replicated(self, local: torch.Tensor) -> torch.Tensor:
@@ -222,18 +222,18 @@ def split_dims(name: str, x: Any) -> Dims:
     if x.device_mesh.get_coordinate() is None:
         raise ValueError(f"the mesh of {name} does not contain this rank")
     for placement in x.placements:
-        if not isinstance(placement, (Shard, Replicate)) or split_factor(placement) is not None:
+        if not isinstance(placement, (Shard, Replicate)) or is_strided(placement):
             raise ValueError(
                 f"{name} has the placement {placement!r}; expected Shard or Replicate. Redistribute it first"
             )
     return [placement.dim % x.ndim if isinstance(placement, Shard) else None for placement in x.placements]
 
 
-def split_factor(placement: Any) -> int | None:
-    """FSDP2 marks a split that it makes of a tensor-parallel shard with the number of such shards."""
+def is_strided(placement: Any) -> bool:
+    """Whether it splits the shards of a later mesh dimension, as FSDP2 does over tensor parallelism."""
     from torch.distributed.tensor.placement_types import _StridedShard
 
-    return placement.split_factor if isinstance(placement, _StridedShard) else None
+    return isinstance(placement, _StridedShard)
 
 
 def _group_over(name: str, x: Any, dims: tuple[int, ...], given: Group | None) -> Any:
