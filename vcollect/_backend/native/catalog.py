@@ -3,7 +3,7 @@
 import torch
 
 from vcollect._backend import selection
-from vcollect._backend.native import cpu, read_all, variants
+from vcollect._backend.native import cpu, read_all, topk, variants
 from vcollect._backend.native.cuda import kernels
 from vcollect._backend.passes import PASSES, TYPE_NAMES
 from vcollect._build import Target, Unit
@@ -15,13 +15,14 @@ def all_units(target: Target) -> list[Unit]:
     every = [variant for name in PASSES for variant in variants.all_variants(name)]
     if not target.is_cuda:
         merges = [cpu.unit(variants.merging_variant(name), merges=True) for name in _MERGED_ACROSS_RANKS]
-        return [*map(cpu.unit, every), *merges, read_all.CPU_UNIT]
+        return [*map(cpu.unit, every), *merges, *topk.all_units(is_cuda=False), read_all.CPU_UNIT]
     traversals = [kernel for variant in every for kernel in kernels.all_of(variant)]
     # A reduction along columns leaves the merge of its parts to a second kernel.
     merged = [
         name for name, spec in PASSES.items() if spec.state_fields and (spec.saved_fields or spec.columns)
     ]
-    return [*map(kernels.unit, (*traversals, *map(kernels.merge_states, merged))), read_all.CUDA_UNIT]
+    of_passes = map(kernels.unit, (*traversals, *map(kernels.merge_states, merged)))
+    return [*of_passes, *topk.all_units(is_cuda=True), read_all.CUDA_UNIT]
 
 
 def probe_unit(target: Target) -> Unit:
