@@ -20,12 +20,17 @@ NOT_OPERATIONS = {"checked", "replicate", "shard", "shard_range", "unshard"}
 
 def test_each_public_operation_is_listed_once():
     functions = {name for name in vc.__all__ if inspect.isfunction(getattr(vc, name))}
-    assert sorted(operation.name for operation in _catalog.OPERATIONS) == sorted(functions - NOT_OPERATIONS)
+    listed = [operation.name for operation in _catalog.OPERATIONS if not operation.variant_of]
+    assert sorted(listed) == sorted(functions - NOT_OPERATIONS)
+    assert len({operation.name for operation in _catalog.OPERATIONS}) == len(_catalog.OPERATIONS)
 
 
 @pytest.mark.parametrize("operation", _catalog.OPERATIONS, ids=lambda operation: operation.name)
 def test_a_description_has_the_names_and_defaults_of_its_function(operation):
-    parameters = inspect.signature(getattr(vc, operation.name)).parameters
+    parameters = dict(inspect.signature(operation.public_function()).parameters)
+    if operation is _catalog.LinearTokenLoss:
+        parameters |= inspect.signature(vc.LinearLogits).parameters
+        parameters["advantage"] = parameters["row_args"]
     with_all_inputs = operation(**{name: True for name in choices(operation) if name.startswith("with_")})
     assert with_all_inputs.input_dims.keys() <= parameters.keys()
     for name, default in dataclasses.asdict(operation()).items():

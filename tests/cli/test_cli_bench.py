@@ -18,12 +18,16 @@ from vcollect._cli.bench.rows import ROWS, USUAL_LOGITS, Mode, Row, usual_rows
 ALL_ROWS = dict(ROWS)
 
 
+def shrunk(row):
+    largest = max(65, row.operation.least_classes)
+    return dataclasses.replace(row, shape=tuple(min(size, largest) for size in row.shape))
+
+
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
     """The same rows and code, at sizes that take no time."""
     for device, rows in ALL_ROWS.items():
-        small = [dataclasses.replace(row, shape=tuple(min(size, 65) for size in row.shape)) for row in rows]
-        monkeypatch.setitem(ROWS, device, small)
+        monkeypatch.setitem(ROWS, device, [shrunk(row) for row in rows])
         monkeypatch.setitem(USUAL_LOGITS, device, ((65, 65), USUAL_LOGITS[device][1]))
         monkeypatch.setitem(timing.CEILING_BYTES, device, 2**20)
     monkeypatch.setattr(timing, "PINNED_BYTES", 2**20)
@@ -77,6 +81,9 @@ def test_every_row_is_timed_beside_eager_and_its_ceiling(device):
         ("kl_div_with_logits/forward", 2),
         ("kl_div_with_logits/backward", 5),
         ("jsd_with_logits/backward", 7),
+        ("logit_stats/backward", 3),
+        ("token_loss/backward", 5),
+        ("topk/256-sorted", 1),
         ("merge_states/forward", 9 / 8),
     ],
 )
@@ -183,6 +190,14 @@ def test_every_result_of_an_operation_is_checked(monkeypatch):
     right = vc.merge_states
     monkeypatch.setattr(vc, "merge_states", lambda values, lse: right(values, lse + 0.01))
     assert bench("merge_states", "--no-compile", "--json").json()["rows"][0]["status"] == "wrong"
+
+
+@pytest.mark.parametrize(("shift", "status"), [(0, "ok"), (1, "wrong")])
+def test_ids_beside_a_loss_have_to_be_equal(monkeypatch, shift, status):
+    ids = torch.tensor([10**6])
+    operation = in_two_forms(lambda x: (x.sum(), ids + shift), lambda x: (x.sum(), ids))
+    monkeypatch.setitem(ROWS, "cpu", [Row("ids", operation, (8, 8), mode=Mode.BACKWARD)])
+    assert bench("ids", "--no-compile", "--json").json()["rows"][0]["status"] == status
 
 
 @pytest.mark.parametrize(

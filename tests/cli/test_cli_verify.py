@@ -15,7 +15,8 @@ INF, NAN = math.inf, math.nan
 OPERATIONS = {
     *("kl_div", "logsumexp", "all_logsumexp", "log_softmax", "merge_states", "all_merge_states"),
     *("kl_div_with_logits", "jsd_with_logits", "cross_entropy", "token_stats"),
-    *("linear_cross_entropy", "linear_kl_div"),
+    *("weighted_cross_entropy", "logit_stats", "token_loss", "topk", "topk_kl_div"),
+    *("linear_cross_entropy", "linear_kl_div", "linear_token_loss"),
 }
 
 
@@ -42,6 +43,18 @@ def test_an_operation_with_no_gradient_is_checked_by_its_value(monkeypatch, erro
     monkeypatch.setattr(vc, "kl_div_from_host", lambda *args, **kwargs: vc.kl_div(*args, **kwargs) + error)
     finished = vcollect("verify", "--ranks", 2, "--json")
     assert (finished.code, {check["gradient_error"] for check in finished.json()["checks"]}) == (code, {0})
+
+
+def test_an_id_that_is_off_by_one_does_not_match(monkeypatch):
+    def wrong(*args, **kwargs):
+        values, ids = right(*args, **kwargs)
+        return values, ids + 1
+
+    right = vc.topk
+    monkeypatch.setattr(_catalog, "OPERATIONS", [_catalog.TopK])
+    monkeypatch.setattr(vc, "topk", wrong)
+    finished = vcollect("verify", "--ranks", 1, "--json")
+    assert (finished.code, {check["ok"] for check in finished.json()["checks"]}) == (1, {False})
 
 
 def test_the_table_has_a_line_for_each_input(monkeypatch):

@@ -11,7 +11,7 @@ from harness import Draw
 
 import vcollect as vc
 from vcollect import _catalog
-from vcollect._catalog.tensors import WHOLE, Dims, as_tuple
+from vcollect._catalog.tensors import WHOLE, Dims, as_tuple, gradients_of
 from vcollect.compat.megatron import vocab_parallel_cross_entropy
 
 ROWS, CLASSES = 6, 20
@@ -59,7 +59,7 @@ def upstream_for(results):
 
 def with_gradients(results, inputs, upstream=None):
     leaves = [x for x in inputs if x.requires_grad]
-    return [*results, *torch.autograd.grad(results, leaves, upstream or upstream_for(results))]
+    return [*results, *gradients_of(results, leaves, upstream or upstream_for(results))]
 
 
 def assert_close(actual, expected):
@@ -72,10 +72,10 @@ def choices(operation):
 
 
 def variants(operation):
-    """The operation with all of its optional inputs, and if it has a reduction, without that too."""
+    """The operation with all of its optional inputs and results. One with a reduction comes unreduced too."""
     options = {name: True for name in choices(operation) if name.startswith("with_")}
-    if "chunk_size" in choices(operation):
-        options["chunk_size"] = 4
+    others = {"chunk_size": 4, "entropy": True, "argmax": True, "log_probs": True, "z_loss": 0.1}
+    options |= {name: value for name, value in others.items() if name in choices(operation)}
     yield operation.name, operation(**options)
     if "reduction" in choices(operation):
         yield f"{operation.name} unreduced", operation(reduction="none", **options)
@@ -124,6 +124,12 @@ OPERATIONS = {name: Operation(each) for name, each in _ON_ONE_DEVICE.items()}
 ON_TWO_RANKS = {name: Operation(each) for name, each in (_LISTED | _ON_ONE_DEVICE | _ON_RANKS_ONLY).items()}
 
 for_every_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+_DIFFERENTIABLE = {
+    name: each for name, each in OPERATIONS.items() if each.names[0] not in each.description.constants
+}
+for_every_differentiable_operation = pytest.mark.parametrize(
+    "operation", _DIFFERENTIABLE.values(), ids=_DIFFERENTIABLE
+)
 for_every_operation_on_two_ranks = pytest.mark.parametrize(
     "operation", ON_TWO_RANKS.values(), ids=ON_TWO_RANKS
 )

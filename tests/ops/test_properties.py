@@ -15,7 +15,7 @@ from properties import seeded
 
 import vcollect as vc
 from vcollect._catalog.operation import Operation
-from vcollect._catalog.tensors import as_tuple
+from vcollect._catalog.tensors import as_tuple, gradients_of
 
 LOGITS = ("x", "logits", "student", "teacher", "lse")  # the inputs that may hold any finite values
 # Kernels change their traversal near powers of two, and treat a row's last few elements apart.
@@ -73,7 +73,11 @@ class Split(NamedTuple):
 
 
 def takes_sharding(operation):
-    return "sharding" in inspect.signature(getattr(vc, operation.name)).parameters
+    return "sharding" in inspect.signature(operation.public_function()).parameters
+
+
+def wide_enough(operation, shape, dtype, seed):
+    return Problem(operation, (*shape[:-1], max(shape[-1], operation.least_classes)), dtype, seed)
 
 
 def problems(operation, ranks=None):
@@ -85,8 +89,8 @@ def problems(operation, ranks=None):
     shapes = st.builds(lambda first, more, width: (first, *more, width), first, more, WIDTHS)
     options = {name: st.sampled_from(values) for name, values in choices(operation).items()}
     return st.builds(
-        Problem,
-        st.builds(operation, **options),
+        wide_enough,
+        st.builds(operation, **options).filter(lambda each: each.is_defined),
         shapes.filter(lambda shape: math.prod(shape) < 2**16),
         st.sampled_from(DTYPES),
         st.integers(0, 2**16),
@@ -164,7 +168,7 @@ def check(problem, layouts, split, device):
             next(layout).of(shard(x, result_dims, row, column, 1).to(result.dtype), device)
             for x, result in zip(exact.upstream, results, strict=True)
         ]
-        gradients = torch.autograd.grad(results, leaves, upstream)
+        gradients = gradients_of(results, leaves, upstream)
         return [x.cpu() for x in results], {
             name: x.cpu() for name, x in zip(exact.gradients, gradients, strict=True)
         }

@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from every_operation import OPERATIONS, assert_close, for_every_operation, with_gradients
+from every_operation import (
+    OPERATIONS,
+    assert_close,
+    for_every_differentiable_operation,
+    for_every_operation,
+    with_gradients,
+)
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -46,6 +52,8 @@ def check_forward_only(operation, trace, device):
         constants = [x.detach() for x in inputs]
         results = graph(*constants)
         assert_close(results, expected[: len(results)])
+        if not inputs[0].requires_grad:
+            continue
         with pytest.raises(NotImplementedError, match="vcollect does not support"):
             # With another term in the loss, torch would not notice that the operation's gradient is gone.
             (sum(x.sum() for x in graph(*inputs)) + inputs[0].sum()).backward()
@@ -111,7 +119,7 @@ UNSUPPORTED = {
 }
 
 
-@for_every_operation
+@for_every_differentiable_operation
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_what_is_unsupported_raises_an_error_of_ours(operation):
     first, *rest = (x.detach() for x in operation.inputs())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -41,8 +42,8 @@ def token_stats(
 
 
 @dataclass(frozen=True)
-class _WithLabels(Operation):
-    constants = ("target",)
+class WithLabels(Operation):
+    constants: ClassVar[tuple[str, ...]] = ("target",)
     ignore_index: int = option(IGNORED, -1, 0)
     with_ignored_labels: bool = option(False, True)
 
@@ -69,7 +70,7 @@ class _WithLabels(Operation):
 
 
 @dataclass(frozen=True)
-class CrossEntropy(_WithLabels, RowLoss):
+class CrossEntropy(WithLabels, RowLoss):
     name = "cross_entropy"
     label_smoothing: float = option(0.0, 0.1, 1.0)
 
@@ -79,7 +80,7 @@ class CrossEntropy(_WithLabels, RowLoss):
 
     def gradient_sizes(self, exact: Exact) -> Tensors:
         p = only_rows(self.valid_rows(exact.inputs), exact.inputs["logits"]).softmax(-1)
-        label = (1 - self.label_smoothing) * _one_hot(exact.inputs) + self.label_smoothing / p.shape[-1]
+        label = (1 - self.label_smoothing) * one_hot(exact.inputs) + self.label_smoothing / p.shape[-1]
         return {"logits": self.row_scale(exact) * (p + label)}
 
     def eager(self) -> Function:
@@ -99,7 +100,7 @@ class CrossEntropy(_WithLabels, RowLoss):
 
 
 @dataclass(frozen=True)
-class TokenStats(_WithLabels):
+class TokenStats(WithLabels):
     name = "token_stats"
     is_loss = True
     temperature: float = option(1.0, 0.7, 4.0)
@@ -121,7 +122,7 @@ class TokenStats(_WithLabels):
         )
         p = (only_rows(valid_rows, exact.inputs["logits"]) / self.temperature).softmax(-1)
         entropy_terms = p * (1 + exact.results[1][..., None]) + torch.special.entr(p)
-        size = grad_logprob * (p + _one_hot(exact.inputs)) + grad_entropy * entropy_terms + grad_logsumexp * p
+        size = grad_logprob * (p + one_hot(exact.inputs)) + grad_entropy * entropy_terms + grad_logsumexp * p
         return {"logits": size}
 
     def timed(self) -> Function:
@@ -146,22 +147,23 @@ class TokenStats(_WithLabels):
         yield Case(cls(), *ignored)
 
 
-def _one_hot(inputs: Tensors) -> Tensor:
+def one_hot(inputs: Tensors) -> Tensor:
     logits = inputs["logits"]
     return inputs["target"][..., None] == torch.arange(logits.shape[-1], device=logits.device)
 
 
-def _hard_inputs() -> list[tuple[str, tuple[Tensor, Tensor]]]:
-    def spread(x: Tensor) -> Tensor:
-        """Labels from the first class to the last, so that they fall on different ranks."""
-        return torch.linspace(0, x.shape[-1] - 1, x.shape[:-1].numel()).long().view(x.shape[:-1])
+def spread_labels(x: Tensor) -> Tensor:
+    """Labels from the first class to the last, so that they fall on different ranks."""
+    return torch.linspace(0, x.shape[-1] - 1, x.shape[:-1].numel()).long().view(x.shape[:-1])
 
+
+def _hard_inputs() -> list[tuple[str, tuple[Tensor, Tensor]]]:
     *pairs, valid_rows = hard_logits()
     peaked, shifted, masked, with_nan, narrow = (pair[0] for pair in pairs)
     return [
         ("peaked", (peaked, torch.tensor([7, 50256, 0]))),
-        ("masked columns", (masked, spread(masked[:, :700]))),
-        ("3 classes", (narrow, spread(narrow))),
-        ("+1000", (shifted, spread(shifted))),
-        ("ignored labels, bf16", (with_nan.bfloat16(), spread(with_nan).where(valid_rows, IGNORED))),
+        ("masked columns", (masked, spread_labels(masked[:, :700]))),
+        ("3 classes", (narrow, spread_labels(narrow))),
+        ("+1000", (shifted, spread_labels(shifted))),
+        ("ignored labels, bf16", (with_nan.bfloat16(), spread_labels(with_nan).where(valid_rows, IGNORED))),
     ]

@@ -19,7 +19,7 @@ CLASSES_FIRST = Dims(columns=0)
 
 
 @dataclass(frozen=True)
-class _Fused(RowLoss):
+class Fused(RowLoss):
     """Takes everything that it can from the plain loss, which gets the layer's logits."""
 
     plain_class: ClassVar[type[RowLoss]]
@@ -57,9 +57,11 @@ class _Fused(RowLoss):
         logits, form = next(iter(plain.inputs)), torch.finfo(exact.dtype)
         # The gradient of the logits is rounded to the layer's dtype before the products.
         rounding = form.eps * (plain.gradients[logits].abs() + form.tiny)
-        size = self.plain.gradient_sizes(plain)[logits] + rounding / RTOL
+        sizes = self.plain.gradient_sizes(plain)
+        size = sizes[logits] + rounding / RTOL
         flat, hidden = size.flatten(0, -2), exact.inputs["hidden"].flatten(0, -2)
         return {
+            **sizes,
             "hidden": size @ exact.inputs["weight"].abs(),
             "weight": flat.T @ hidden.abs(),
             "bias": flat.sum(0),
@@ -74,7 +76,7 @@ class _Fused(RowLoss):
 
 
 @dataclass(frozen=True)
-class LinearCrossEntropy(_Fused, CrossEntropy):
+class LinearCrossEntropy(Fused, CrossEntropy):
     name = "linear_cross_entropy"
     plain_class = CrossEntropy
 
@@ -83,17 +85,17 @@ class LinearCrossEntropy(_Fused, CrossEntropy):
         return {**self.layer_dims, "target": ROWS}
 
     def random_inputs(self, randn: Randn, shape: Shape) -> tuple[Tensor, ...]:
-        return *_random_layer(randn, shape, self.with_bias), self.random_labels(randn, shape)
+        return *random_layer(randn, shape, self.with_bias), self.random_labels(randn, shape)
 
     @classmethod
     def examples(cls, ranks: int) -> Iterator[Case]:
-        return _examples(
+        return fused_examples(
             cls(), cls(label_smoothing=0.1, chunk_size=4, with_bias=True, with_ignored_labels=True)
         )
 
 
 @dataclass(frozen=True)
-class LinearKLDiv(_Fused, KLDivWithLogits):
+class LinearKLDiv(Fused, KLDivWithLogits):
     name = "linear_kl_div"
     plain_class = KLDivWithLogits
     constants = ("teacher_hidden", "teacher_weight", "mask")
@@ -103,15 +105,15 @@ class LinearKLDiv(_Fused, KLDivWithLogits):
         return {**self.layer_dims, "teacher_hidden": ROWS, "teacher_weight": CLASSES_FIRST, **self.mask_dims}
 
     def random_inputs(self, randn: Randn, shape: Shape) -> tuple[Tensor, ...]:
-        student, teacher = (_random_layer(randn, shape, with_bias) for with_bias in (self.with_bias, False))
+        student, teacher = (random_layer(randn, shape, with_bias) for with_bias in (self.with_bias, False))
         return *student, *teacher, *self.random_mask(randn, shape)
 
     @classmethod
     def examples(cls, ranks: int) -> Iterator[Case]:
-        return _examples(cls(), cls(temperature=2.0, chunk_size=4, with_bias=True, with_mask=True))
+        return fused_examples(cls(), cls(temperature=2.0, chunk_size=4, with_bias=True, with_mask=True))
 
 
-def _random_layer(randn: Randn, shape: Shape, with_bias: bool) -> Sequence[Tensor]:
+def random_layer(randn: Randn, shape: Shape, with_bias: bool) -> Sequence[Tensor]:
     """Hidden states, a weight and perhaps a bias, with a hidden size of about 1/128 of the classes.
 
     Their values are small integers times a power of two. So the logits of a small layer are exact in bf16,
@@ -124,7 +126,7 @@ def _random_layer(randn: Randn, shape: Shape, with_bias: bool) -> Sequence[Tenso
     return hidden, *(x / 2 ** (size.bit_length() // 2) for x in parameters)
 
 
-def _examples(plain: _Fused, with_options: _Fused) -> Iterator[Case]:
+def fused_examples(plain: Fused, with_options: Fused) -> Iterator[Case]:
     yield Case(plain, "random", plain.random_inputs(seeded_randn(), (7, 1021)))
     inputs = with_options.random_inputs(seeded_randn(torch.bfloat16), (5, 3, 257))
     yield Case(with_options, "bias, chunks, bf16", inputs)

@@ -51,6 +51,16 @@ def only_rows(valid_rows: Tensor, x: Tensor) -> Tensor:
     return x.where(valid_rows[..., None], 0)
 
 
+def ids_per_row(classes: int) -> int:
+    """How many classes of a row random inputs pick: a quarter, and 64 of a real vocabulary."""
+    return min(64, math.ceil(classes / 4))
+
+
+def picked_gradient_size(p: Tensor, ids: Tensor, upstream: Tensor) -> Tensor:
+    """The size of the terms in the gradient of the log-probabilities of `ids`, which are [..., K]."""
+    return (upstream.sum(-1, keepdim=True) * p).scatter_add(-1, ids, upstream)
+
+
 def flat_log_probs(logits: Tensor) -> Tensor:
     """How a loss in eager torch starts."""
     return logits.float().log_softmax(-1).flatten(0, -2)

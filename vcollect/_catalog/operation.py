@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 import vcollect as vc
-from vcollect._catalog.tensors import Dims, Function, Randn, Results, Shape, Tensors, as_tuple, seeded_randn
+from vcollect._catalog.tensors import (
+    Dims,
+    Function,
+    Randn,
+    Results,
+    Shape,
+    Tensors,
+    as_tuple,
+    gradients_of,
+    seeded_randn,
+)
 
 # The accuracy that docs/numerics.md states.
 RTOL = 1e-5
@@ -61,7 +71,9 @@ class Operation(abc.ABC):
     """
 
     name: ClassVar[str]
-    """The function's name in `vcollect`."""
+    """The function's name in `vcollect`, unless this is a variant."""
+    variant_of: ClassVar[str | None] = None
+    """The function's name, if it has another description and this one covers a further way to call it."""
     constants: ClassVar[tuple[str, ...]] = ()
     """The inputs that get no gradient."""
     is_loss: ClassVar[bool] = False
@@ -70,6 +82,24 @@ class Operation(abc.ABC):
     """Whether dimension 0 of the inputs counts the ranks, each of which passes its own slice."""
     from_host: ClassVar[bool] = False
     """Whether the inputs stay on the CPU while a GPU does the work."""
+
+    @classmethod
+    def public_function(cls) -> Function:
+        return getattr(vc, cls.variant_of or cls.name)
+
+    def function(self) -> Function:
+        """A function of the inputs and options that gives tensors. Override it if the public one is not."""
+        return self.public_function()
+
+    @property
+    def is_defined(self) -> bool:
+        """Whether the function takes this combination of options."""
+        return True
+
+    @property
+    def least_classes(self) -> int:
+        """The narrowest rows that these options allow."""
+        return 1
 
     @property
     @abc.abstractmethod
@@ -121,7 +151,7 @@ class Operation(abc.ABC):
 
     def bind(self, sharding: vc.Sharding | None = None) -> Function:
         """vcollect's function of this rank's inputs, with the options filled in."""
-        function = functools.partial(getattr(vc, self.name), **self.options)
+        function = functools.partial(self.function(), **self.options)
         if sharding is not None and self.across_ranks:
             return lambda *inputs: function(*(x.squeeze(0) for x in inputs), sharding.vocab)
         if sharding is not None:
@@ -151,7 +181,7 @@ class Operation(abc.ABC):
         results = as_tuple(self.reference(wide))
         # Rounded, so that a result in 16 bits receives the same values.
         upstream = tuple(upstream_for(result).to(inputs[0].dtype).double() for result in results)
-        gradients = torch.autograd.grad(results, list(leaves.values()), upstream) if leaves else ()
+        gradients = gradients_of(results, list(leaves.values()), upstream)
         return Exact(
             {name: x.detach() for name, x in wide.items()},
             tuple(result.detach() for result in results),

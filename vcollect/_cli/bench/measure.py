@@ -169,7 +169,7 @@ def _compile(function: Function) -> Function:
 
 
 def _bind(function: Function, inputs: tuple[Tensor, ...], mode: Mode) -> Callable[[], tuple[Tensor, ...]]:
-    """A call that returns the function's values, then any gradient of the first input."""
+    """A call that returns the function's values, then any gradient of the first value by the first input."""
     detach, backward = inputs[0].requires_grad and mode is not Mode.RECORDED, mode.has_backward
 
     def call() -> tuple[Tensor, ...]:
@@ -177,8 +177,8 @@ def _bind(function: Function, inputs: tuple[Tensor, ...], mode: Mode) -> Callabl
         values = value if isinstance(value, tuple) else (value,)
         if not detach:
             return values
-        gradients = torch.autograd.grad(values, inputs[:1]) if backward else ()
-        return values[0].detach(), *gradients
+        gradients = torch.autograd.grad(values[:1], inputs[:1]) if backward else ()
+        return values[0].detach(), *values[1:], *gradients
 
     return call
 
@@ -187,6 +187,8 @@ def _agrees(ours: Tensor, eager: Tensor, dtype: torch.dtype) -> bool:
     """Equal but for rounding to `dtype`, which in 16 bits eager does at every step. NaN never agrees."""
     if ours.shape != eager.shape:
         return False
+    if not eager.is_floating_point():
+        return torch.equal(ours, eager)
     rtol = max(1e-4, 2 * torch.finfo(dtype).eps)
     atol = rtol * eager.abs().mean(dtype=torch.float32).item()
     return torch.allclose(ours.to(eager.device, torch.float32), eager.float(), rtol=rtol, atol=atol)

@@ -1,6 +1,7 @@
 """The sizes at which `vcollect bench` times the operations."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,9 +14,13 @@ from vcollect._catalog import (
     KLDiv,
     KLDivFromHost,
     KLDivWithLogits,
+    LogitStats,
     LogSumExp,
     MergeStates,
+    TokenLoss,
     TokenStats,
+    TopK,
+    WeightedCrossEntropy,
 )
 from vcollect._catalog.operation import Operation
 from vcollect._catalog.tensors import Shape
@@ -99,10 +104,24 @@ def _default_row(operation: Operation, device_type: str) -> Row:
 
 
 def _losses_from_logits(device_type: str) -> list[Row]:
+    with_options = [
+        WeightedCrossEntropy(z_loss=1e-4, with_token_weight=True, with_class_weight=True),
+        LogitStats(entropy=True, argmax=True, with_many_ids=True),
+        TokenLoss(kl_temperature=2.0),
+    ]
     return [
         *(_default_row(loss, device_type) for loss in (CrossEntropy(), TokenStats(), JSDWithLogits())),
         Row("kl_div_with_logits/forward", KLDivWithLogits(), *USUAL_LOGITS[device_type]),
         _default_row(KLDivWithLogits(), device_type),
+        *(_default_row(loss, device_type) for loss in with_options),
+    ]
+
+
+def _topk(device_type: str, sizes: Sequence[int]) -> list[Row]:
+    return [
+        Row(f"topk/{k}{suffix}", TopK(k, with_sorted_rows=bool(suffix)), *USUAL_LOGITS[device_type])
+        for suffix in ("", "-sorted")
+        for k in sizes
     ]
 
 
@@ -125,6 +144,7 @@ ROWS: dict[str, tuple[Row, ...]] = {
         Row("logsumexp/small", LogSumExp(0), (4, 10, 32), ceiling=None),
         *_losses_from_logits("cuda"),
         Row("kl_div_with_logits/shard", KLDivWithLogits(), (16384, 16032), BF16, "copy", Mode.BACKWARD),
+        *_topk("cuda", (8, 64, 256)),
         Row("merge_states/forward", MergeStates(), (8, 8192, 32, 128), BF16, "copy"),
         _cost_of_a_call("small-forward", SMALL_LOGITS, Mode.RECORDED),
         _cost_of_a_call("small-backward", SMALL_LOGITS, Mode.BACKWARD),
@@ -138,6 +158,7 @@ ROWS: dict[str, tuple[Row, ...]] = {
         Row("logsumexp/dim0", LogSumExp(0), CPU_LOGITS),
         Row("logsumexp/rows", LogSumExp(1), CPU_LOGITS),
         *_losses_from_logits("cpu"),
+        *_topk("cpu", (64,)),
         Row("merge_states/forward", MergeStates(), (8, 250, 32, 128), ceiling="copy"),
     ),
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 import vcollect as vc
 from vcollect import _backend
 from vcollect._catalog.operation import ATOL, RTOL, UNDERFLOW, Case
-from vcollect._catalog.tensors import Dims, as_tuple
+from vcollect._catalog.tensors import Dims, as_tuple, gradients_of
 from vcollect._cli.errors import UsageError
 from vcollect._cli.output import dtype_text
 
@@ -107,7 +107,7 @@ def compute_reference(case: Case) -> Reference:
         )
     inputs, atol = operation.named(case.inputs), ATOL * operation.rows_summed(exact.inputs)
     results = [
-        Expected(result, atol + max(RTOL, torch.finfo(dtype).eps) * result.abs())
+        Expected(result, _tolerance(result, dtype, atol))
         for result, dtype in zip(exact.results, operation.result_dtypes(inputs), strict=True)
     ]
     sizes, gradients = operation.gradient_sizes(exact), {}
@@ -116,6 +116,12 @@ def compute_reference(case: Case) -> Reference:
         underflow = max(UNDERFLOW, form.tiny * form.eps)
         gradients[name] = Expected(gradient, form.eps * gradient.abs() + RTOL * size + underflow)
     return Reference(exact.upstream, results, gradients)
+
+
+def _tolerance(result: Tensor, dtype: torch.dtype, atol: float) -> Tensor:
+    if not dtype.is_floating_point:
+        return torch.full(result.shape, 0.5)  # ids have to be equal
+    return atol + max(RTOL, torch.finfo(dtype).eps) * result.abs()
 
 
 def check(case: Case, reference: Reference, split: Split, device: torch.device) -> Outcome:
@@ -129,7 +135,7 @@ def check(case: Case, reference: Reference, split: Split, device: torch.device) 
     leaves = [shards[name].requires_grad_() for name in reference.gradients]
     results = as_tuple(operation.bind(split.sharding(case))(*shards.values()))
     upstream = [split.take(x, result_dims).to(y) for x, y in zip(reference.upstream, results, strict=True)]
-    gradients = torch.autograd.grad(results, leaves, upstream) if leaves else ()
+    gradients = gradients_of(results, leaves, upstream)
 
     def errors(actual: Tensor, expected: Expected, dims: Dims) -> Tensor:
         return compare(actual, split.take(expected.values, dims), split.take(expected.tolerance, dims))
