@@ -2,7 +2,7 @@
 //
 // Python reads the declarations of these structs, and those of each pass's parameters, and fills them in by
 // name (vcollect/_backend/native/structs.py). So they hold only data: numbers, pointers, arrays, other such
-// structs, and the three kinds of argument below. Each kernel asserts that its compiler lays them out as
+// structs, and the four kinds of argument below. Each kernel asserts that its compiler lays them out as
 // Python does.
 #pragma once
 
@@ -12,6 +12,11 @@ namespace vc {
 
 constexpr int kMaxDims = 8;
 constexpr int kMaxTensors = 5;
+#ifdef VC_SCHEDULED
+constexpr bool kScheduled = true;
+#else
+constexpr bool kScheduled = false;
+#endif
 
 // A contiguous tensor that a call may leave out.
 template <class T>
@@ -27,6 +32,15 @@ struct Scalar {
   float number;
 
   VC_INLINE float get() const { return tensor.given() ? *tensor.data : number; }
+};
+
+// The same for a number that an inner loop reads, such as a temperature. Only a kernel that is compiled with
+// VC_SCHEDULED takes a tensor for it, so the others keep it as a constant that costs no register.
+struct Option {
+  Optional<const float> tensor;
+  float number;
+
+  VC_INLINE float get() const { return kScheduled && tensor.given() ? *tensor.data : number; }
 };
 
 // A tensor with one float for each row (stride 1), or with one for all rows (stride 0).

@@ -1,8 +1,9 @@
 // The contract between a pass, which holds a formula, and a traversal, which walks the memory.
 //
 // The device's real.h comes first. It supplies `Real` (a float on CUDA, a vector of floats on the CPU), the
-// arithmetic on it, and `fetch`, which reads the per-row data of a `RowIndex`. Nothing is contracted or
-// reordered by the compiler, so a formula gives the bits that it spells out.
+// arithmetic on it, `fetch`, which reads the per-row data of a `RowIndex`, and `Place`, which says where in
+// their row N elements lie. Nothing is contracted or reordered by the compiler, so a formula gives the bits
+// that it spells out.
 //
 // A pass derives from the struct of its parameters, and has no other data. Every pass has
 //
@@ -20,7 +21,7 @@
 //     static constexpr int kValues;
 //     float padding(int input) const;   an element that leaves a state as it is
 //     State identity() const;
-//     void absorb(State&, const Row&, const Real (&x)[inputs][N], Real count) const;   the rest is padding
+//     void absorb(State&, const Row&, const Real (&x)[inputs][N], const Place&) const;
 //     State merge(const State&, const State&) const;
 //     void finish(const State&, Real (&value)[kValues]) const;
 //
@@ -92,10 +93,10 @@ struct MaskedRow {
 };
 
 // A row with a label. If this shard holds it, a reduction gets one call of
-// `void add_label_logit(State&, Real logit) const`, and a map's first output gains `label_grad` there.
+// `void add_label_logit(State&, Real logit) const`, and a map's first output y is replaced there by
+// `Real at_label(const Row&, Real y) const`.
 struct LabelledRow : MaskedRow {
   int64_t label_column;  // negative if the label is not in this shard
-  Real label_grad;
 };
 
 template <class Pass>
@@ -119,6 +120,16 @@ VC_INLINE void add_once(const Pass& pass, typename Pass::State& state, const typ
   if constexpr (kHasMask<Pass>) state.active_ranks = row.active;
   if constexpr (kHasLabel<Pass>) {
     if (row.label_column >= 0) pass.add_label_logit(state, logit_at(row.label_column));
+  }
+}
+
+// Completes a map's first output, if the label is among its elements.
+template <class Pass, int N>
+VC_INLINE void map_label(const Pass& pass, const typename Pass::Row& row, const Place& place, Real (&y)[N]) {
+  if constexpr (kHasLabel<Pass>) {
+    if (!place.may_hold(row.label_column)) return;
+    const auto label = place.index_of(row.label_column);
+    VC_EACH(i, N) y[i] = select(label == i, pass.at_label(row, y[i]), y[i]);
   }
 }
 

@@ -28,8 +28,7 @@ struct Batch {
   int count;
   int64_t column = 0;  // along a row, that of the first element
 
-  // How many of its U elements each lane really has.
-  VC_INLINE Real counts() const { return select(first_lanes(count), splat(U), splat(0.0f)); }
+  VC_INLINE Place place() const { return {column, count, U}; }
 
   // Asks for the inputs of the batch that lies ahead(input) elements further on, which need not exist.
   template <class Inputs, class Ahead>
@@ -78,7 +77,7 @@ VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const
   using Inputs = typename Pass::Inputs;
   Real x[Inputs::kCount][B::kSize];
   batch.template load<Inputs>(tensors, [&](int input) { return pass.padding(input); }, x);
-  pass.absorb(state, row, x, batch.counts());
+  pass.absorb(state, row, x, batch.place());
 }
 
 template <class Pass, class Row, class B>
@@ -91,14 +90,7 @@ VC_INLINE void apply_batch(const Pass& pass, const Row& row, const Tensors& tens
   }
   batch.template load<typename Pass::Inputs>(tensors, [](int) { return 0.0f; }, x);
   pass.apply(row, x, y);
-  if constexpr (kHasLabel<Pass>) {
-    const uint64_t at = row.label_column - batch.column;
-    if (B::kSize == 1 || at < B::kSize * kLanes) {
-      const int lane = at < B::kSize * kLanes ? at : -1;
-      VC_EACH(u, B::kSize)
-        y[0][u] = select(lane_numbers() == lane - u * kLanes, y[0][u] + row.label_grad, y[0][u]);
-    }
-  }
+  map_label(pass, row, batch.place(), y[0]);
   chain_rule(pass, x, y);
   batch.template store<typename Pass::Outputs>(tensors, y);
 }

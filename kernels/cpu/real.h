@@ -71,6 +71,9 @@ VC_INLINE Real larger(Real kept, Real x) { return x > kept ? x : kept; }
 VC_INLINE Real smaller(Real kept, Real x) { return x < kept ? x : kept; }
 #endif
 
+// The result is NaN where either is.
+VC_INLINE Real larger_or_nan(Real a, Real b) { return (b > a) | (b != b) ? b : a; }
+
 VC_INLINE Real fma(Real a, Real b, Real c) {
 #if defined(__AVX512F__)
   return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, kCurrentRounding);
@@ -151,5 +154,30 @@ VC_INLINE Real fetch(const float* data, RowIndex index, int stride) {
   for (int lane = 1; lane < index.count; ++lane) x[lane] = data[(index.first + lane) * stride];
   return x;
 }
+
+// Where elements lie in their row: element i of lane l is in column `column + i * kLanes + l`. Only the first
+// `lanes` have their `vectors` elements, and the rest is padding.
+struct Place {
+  int64_t column;
+  int lanes, vectors;
+
+  // Whether `index_of` could find that column. For one vector, a mispredicted branch would cost more.
+  VC_INLINE bool may_hold(int64_t wanted) const {
+    return vectors == 1 || uint64_t(wanted - column) < uint64_t(vectors * kLanes);
+  }
+
+  // For each lane, which of its elements is in that column, or -1.
+  VC_INLINE Mask index_of(int64_t wanted) const {
+    const uint64_t at = wanted - column;
+    const int lane = at < uint64_t((vectors - 1) * kLanes + lanes) ? at % kLanes : -1;
+    return (lane_numbers() != lane) | int(at / kLanes % vectors);
+  }
+
+  VC_INLINE Mask exists(int) const { return first_lanes(lanes); }
+  VC_INLINE Real size() const { return select(first_lanes(lanes), splat(vectors), splat(0.0f)); }
+  VC_INLINE Real column_of(Real index) const {
+    return index * float(kLanes) + __builtin_convertvector(lane_numbers() + int(column), Real);
+  }
+};
 
 }  // namespace vc

@@ -107,14 +107,9 @@ struct Batch {
     });
   }
 
-  // Adds to the element in column `wanted`, if it is among those of y, which start at pack `first`.
-  template <int Size>
-  VC_INLINE void add_in_column(int64_t wanted, float amount, int first, float (&y)[Size]) const {
-    const uint64_t at = wanted - column - first * column_stride;
-    if (at >= uint64_t((Size / P - 1) * column_stride + P)) return;
-    VC_EACH(i, Size) {
-      if (int(at) == i / P * column_stride + i % P) y[i] += amount;
-    }
+  // Along a row, that of `count` packs from `first` on.
+  VC_INLINE Place place(int first, int count) const {
+    return {min(packs - first, count) * P, column + first * column_stride, column_stride, P, count};
   }
 };
 

@@ -97,7 +97,7 @@ VC_INLINE void reduce_columns(const Job<Pass, ColumnPlan>& job) {
     VC_EACH(i, P) {
       float x[N][kPacks];
       loaded.decode(i, P, x);
-      pass.absorb(state[i], pass.row(first + i), x, min(batch.packs, kPacks));
+      pass.absorb(state[i], pass.row(first + i), x, Place{min(batch.packs, kPacks)});
     }
   };
   const Runs<Pass, P, Tuning::kThreads> runs(

@@ -19,6 +19,17 @@ VC_INLINE Real log(Real x) { return logf(x); }
 VC_INLINE Real larger(Real kept, Real x) { return fmaxf(kept, x); }
 VC_INLINE Real smaller(Real kept, Real x) { return fminf(kept, x); }
 
+// The result is NaN where either is.
+VC_INLINE Real larger_or_nan(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  Real y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+#else
+  return b > a || b != b ? b : a;
+#endif
+}
+
 // Within 2 ulp. Results under 2^-126 are 0.
 VC_INLINE Real exp2(Real x) {
   Real y;
@@ -54,5 +65,34 @@ VC_INLINE Real fast_divide(Real a, Real b) {
 
 VC_INLINE int64_t first_row(RowIndex index) { return index; }
 VC_INLINE Real fetch(const float* data, RowIndex index, int stride) { return data[index * stride]; }
+
+// Where a thread's elements lie in their row: in `packs` runs of `pack` columns, which start `stride` apart.
+// Only the first `count` elements exist, and the rest are padding.
+struct Place {
+  int count;
+  int64_t column;
+  int stride, pack, packs;
+
+  // Whether `index_of` could find that column. It seldom can.
+  VC_INLINE bool may_hold(int64_t wanted) const {
+    return uint64_t(wanted - column) < uint64_t((packs - 1) * stride + pack);
+  }
+
+  // Which element is in a column that it `may_hold`, or -1.
+  VC_INLINE int index_of(int64_t wanted) const {
+    int index = -1;
+    VC_EACH(u, packs) {
+      const int at = int(wanted - column) - u * stride;
+      if (at >= 0 && at < pack) index = u * pack + at;
+    }
+    return index < count ? index : -1;
+  }
+
+  VC_INLINE bool exists(int index) const { return index < count; }
+  VC_INLINE Real size() const { return count; }
+  VC_INLINE Real column_of(Real index) const {
+    return int(column) + unsigned(index) / pack * stride + unsigned(index) % pack;
+  }
+};
 
 }  // namespace vc

@@ -24,7 +24,7 @@ VC_INLINE void absorb_batch(const Pass& pass, typename Pass::State& state, const
     if (!batch.has(slice * kSlice)) break;
     float x[Inputs::kCount][kSlice * P];
     loaded.decode(slice * kSlice * P, 1, x);
-    pass.absorb(state, row, x, min(batch.packs - slice * kSlice, kSlice) * P);
+    pass.absorb(state, row, x, batch.place(slice * kSlice, kSlice));
   }
 }
 
@@ -47,8 +47,7 @@ VC_INLINE void map_batch(const Pass& pass, const Row& row, const Tensors& tensor
     float x[Inputs::kCount][kSlice * P], y[Outputs::kCount][kSlice * P];
     loaded.decode(slice * kSlice * P, 1, x);
     pass.apply(row, x, y);
-    if constexpr (kHasLabel<Pass>)
-      batch.add_in_column(row.label_column, row.label_grad, slice * kSlice, y[0]);
+    map_label(pass, row, batch.place(slice * kSlice, kSlice), y[0]);
     chain_rule(pass, x, y);
     batch.template store<Outputs>(tensors, slice * kSlice, y);
   }

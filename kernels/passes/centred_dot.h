@@ -16,7 +16,7 @@ struct CentredDot : CentredDotParams, Sum {
   VC_INLINE float padding(int) const { return 0.0f; }
 
   template <int N>
-  VC_INLINE void absorb(State& state, const Row&, const Real (&x)[3][N], Real) const {
+  VC_INLINE void absorb(State& state, const Row&, const Real (&x)[3][N], const Place&) const {
     state.sum += dot<N>(x[1], [&](int i) VC_LAMBDA { return x[0][i] - x[2][i]; });
   }
 };

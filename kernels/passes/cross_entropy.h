@@ -1,36 +1,36 @@
 // Cross-entropy of logits against labels, and its gradient.
 //
-// With smoothing s over V classes, the target is t = (1 - s) * onehot(label) + s / V. So
+// With smoothing s over V classes, the target is t = (1 - s) * onehot(label) + s / V. With lse the logsumexp,
 //
-//     loss = -sum(t * log_softmax(logits)) = logsumexp(logits) - (1 - s) * logits[label] - s * mean(logits)
-//     dloss / dlogits = softmax(logits) - t
+//     loss = lse - (1 - s) * logits[label] - s * mean(logits) + z_loss * lse^2
+//     dloss / dlogits = softmax(logits) * (1 + 2 * z_loss * lse) - t
 #pragma once
 
-#include "passes/loss.h"
+#include "passes/label.h"
 
 namespace vc {
 
 struct CrossEntropyState {
-  MaxSum softmax;
-  Real logit_sum, classes;  // only with smoothing: the sum of logit - max, and how many terms it has
+  MaxSum others;
+  Real logit_sum, classes;  // only with smoothing: the sum of the others' logit - max, and how many they are
   Label label;
   Real active_ranks;
 
   // `logit_sum`, once the maximum has risen to `next`.
   VC_INLINE Real logit_sum_below(Real next) const {
-    return select(classes == 0.0f, splat(0.0f), fma(classes, softmax.max - next, logit_sum));
+    return select(classes == 0.0f, splat(0.0f), fma(classes, others.max - next, logit_sum));
   }
-};
 
-// Backward needs only the softmax. With few classes, the whole state would cost as much as the logits.
-struct CrossEntropySaved {
-  Real max, sum;  // the sum is NaN after a fault
+  VC_INLINE Normaliser softmax() const {
+    Real unused;
+    return Normaliser::of(others, label, kLog2e, unused).checked();
+  }
 };
 
 struct CrossEntropyParams {
   Labels labels;
   Averaging averaging;
-  float label_smoothing;
+  Option label_smoothing, z_loss;
   float vocab_ranks;
 };
 
@@ -39,7 +39,8 @@ struct CrossEntropy : CrossEntropyParams {
   using Inputs = Types<X>;
   using Row = LabelledRow;
   using State = CrossEntropyState;
-  using Saved = CrossEntropySaved;
+  // Backward needs only the softmax. With few classes, the whole state would cost as much as the logits.
+  using Saved = Normaliser;  // the excess is NaN after a fault
   static constexpr int kValues = 1;
 
   VC_INLINE Row row(RowIndex index) const { return labelled_row(labels, index); }
@@ -47,23 +48,26 @@ struct CrossEntropy : CrossEntropyParams {
   VC_INLINE State identity() const { return {MaxSum::empty(), Real{}, Real{}, Label{}, Real{}}; }
 
   template <int N>
-  VC_INLINE void absorb(State& state, const Row&, const Real (&logits)[1][N], Real count) const {
-    if (label_smoothing != 0) {
-      const Real next = state.softmax.max_with(logits[0]);
-      const auto below = [&](int i)
-                             VC_LAMBDA { return select(count > float(i), logits[0][i] - next, splat(0.0f)); };
+  VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[1][N], const Place& place) const {
+    Real others[N];
+    const auto label = leave_out_label(row, place, logits[0], others);
+    if (label_smoothing.get() != 0) {
+      const Real next = state.others.max_with(others);
+      const auto below = [&](int i) VC_LAMBDA {
+        return select(place.exists(i) & (label != i), others[i] - next, splat(0.0f));
+      };
       state.logit_sum = state.logit_sum_below(next) + sum_of<N>(below);
-      state.classes += count;
+      state.classes += place.size() - select(label >= 0, splat(1.0f), splat(0.0f));
     }
-    state.softmax.absorb(logits[0], kLog2e);
+    state.others.absorb(others, kLog2e);
   }
 
   VC_INLINE void add_label_logit(State& state, Real logit) const { state.label = {logit, splat(1.0f)}; }
 
   VC_INLINE State merge(const State& a, const State& b) const {
-    const MaxSum softmax = MaxSum::merge(a.softmax, b.softmax, kLog2e);
-    const Real logit_sum = a.logit_sum_below(softmax.max) + b.logit_sum_below(softmax.max);
-    return {softmax, logit_sum, a.classes + b.classes, a.label + b.label, a.active_ranks + b.active_ranks};
+    const MaxSum others = MaxSum::merge(a.others, b.others, kLog2e);
+    const Real logit_sum = a.logit_sum_below(others.max) + b.logit_sum_below(others.max);
+    return {others, logit_sum, a.classes + b.classes, a.label + b.label, a.active_ranks + b.active_ranks};
   }
 
   VC_INLINE Real row_status(const State& state) const {
@@ -71,15 +75,21 @@ struct CrossEntropy : CrossEntropyParams {
   }
 
   VC_INLINE void finish(const State& state, Real (&loss)[1]) const {
-    Real expected = state.label.logit - state.softmax.max;
-    if (label_smoothing != 0) {
-      expected = (1 - label_smoothing) * expected + label_smoothing * (state.logit_sum / state.classes);
+    const Normaliser softmax = state.softmax();
+    const float smoothing = label_smoothing.get(), z = z_loss.get();
+    const Real log_sum = softmax.log_sum(), lse = softmax.max + log_sum;
+    Real expected = state.label.logit - softmax.max;
+    if (smoothing != 0) {
+      const Real mean = (state.logit_sum_below(softmax.max) + expected) / (state.classes + 1.0f);
+      expected = (1 - smoothing) * expected + smoothing * mean;
     }
-    loss[0] = log(state.softmax.normaliser()) - expected;
+    loss[0] = log_sum - expected;
+    if (z != 0) loss[0] += z * lse * lse;
   }
 
   VC_INLINE Saved save(const State& state, Real row_status) const {
-    return {state.softmax.max, if_row_counts(row_status, state.softmax.normaliser())};
+    const Normaliser softmax = state.softmax();
+    return {softmax.max, if_row_counts(row_status, softmax.excess)};
   }
 };
 
@@ -88,7 +98,7 @@ struct CrossEntropyGradientParams {
   LossGradient upstream;
   const float* saved;
   Scalar classes;  // of all shards together; only read with smoothing
-  float label_smoothing;
+  Option label_smoothing, z_loss;
 };
 
 template <class X>
@@ -97,14 +107,19 @@ struct CrossEntropyGradient : CrossEntropyGradientParams {
   using Outputs = Types<X>;
   struct Row : LabelledRow {
     Real max, factor, offset;
+    Real label_rest;  // the label's term, -grad * (1 - smoothing), plus `factor`
   };
 
   VC_INLINE Row row(RowIndex index) const {
-    const auto softmax = fetch_fields<CrossEntropySaved>(saved, index);
-    const Real grad = row_factor(upstream, index);
-    Row row{labelled_row(labels, index), softmax.max, fast_divide(grad, softmax.sum), Real{}};
-    row.label_grad = grad * (label_smoothing - 1);
-    if (label_smoothing != 0) row.offset = grad * -label_smoothing / classes.get();
+    const auto softmax = fetch_fields<Normaliser>(saved, index);
+    const float smoothing = label_smoothing.get(), z = z_loss.get();
+    const Real grad = row_factor(upstream, index), per_weight = fast_divide(grad, softmax.sum());
+    Row row{labelled_row(labels, index), softmax.max, per_weight, Real{}, -softmax.excess * per_weight};
+    if (z != 0) {
+      const Real of_z = per_weight * (2 * z) * (softmax.max + softmax.log_sum());
+      row.factor += of_z, row.label_rest += of_z;
+    }
+    if (smoothing != 0) row.offset = grad * -smoothing / classes.get(), row.label_rest += grad * smoothing;
     return row;
   }
 
@@ -112,6 +127,9 @@ struct CrossEntropyGradient : CrossEntropyGradientParams {
   VC_INLINE void apply(const Row& row, const Real (&logits)[1][N], Real (&grad_logits)[1][N]) const {
     VC_EACH(i, N) grad_logits[0][i] = fma(exp2((logits[0][i] - row.max) * kLog2e), row.factor, row.offset);
   }
+
+  // In a confident row the first difference is exactly 0.
+  VC_INLINE Real at_label(const Row& row, Real grad) const { return (grad - row.factor) + row.label_rest; }
 };
 
 }  // namespace vc

@@ -83,7 +83,7 @@ struct KlSum : KlPointwise<KlSumParams, X, T>, Sum {
   VC_INLINE float padding(int) const { return this->form.log_target ? -kInf : 0.0f; }
 
   template <int N>
-  VC_INLINE void absorb(State& state, const Row&, const Real (&x)[2][N], Real) const {
+  VC_INLINE void absorb(State& state, const Row&, const Real (&x)[2][N], const Place&) const {
     Real term[N];
     this->terms(x, term);
     state.sum += sum_of<N>([&](int i) VC_LAMBDA { return term[i]; });

@@ -27,8 +27,8 @@ struct KlLogits : KlLogitsParams {
   // The full update takes more instructions than a card issues at its memory's rate. Most batches need only
   // two thirds of them: they hold no logit far above the maxima so far, which can then stay as they are.
   template <int N>
-  VC_INLINE void absorb(State& state, const Row&, const Real (&logits)[2][N], Real) const {
-    const float rate = temperature.rate;
+  VC_INLINE void absorb(State& state, const Row&, const Real (&logits)[2][N], const Place&) const {
+    const float rate = temperature.rate.get();
     constexpr float kHeadroom = 32;  // a maximum that lags further leaves an offset too large to cancel
     const auto below_p = [&](int i) VC_LAMBDA { return logits[0][i] - state.p.max; };
     const auto below_q = [&](int i) VC_LAMBDA { return logits[1][i] - state.q.max; };
@@ -44,7 +44,7 @@ struct KlLogits : KlLogitsParams {
 
   template <int N>
   VC_INLINE void absorb_any(State& state, const Real (&logits)[2][N]) const {
-    const float rate = temperature.rate;
+    const float rate = temperature.rate.get();
     const Real next_p = state.p.max_with(logits[0]), next_q = state.q.max_with(logits[1]);
     const Real earlier = state.moment_below(next_p, next_q, rate);
     Real p[N], q[N];
@@ -62,7 +62,7 @@ struct KlLogits : KlLogitsParams {
   }
 
   VC_INLINE State merge(const State& a, const State& b) const {
-    const float rate = temperature.rate;
+    const float rate = temperature.rate.get();
     const MaxSum p = MaxSum::merge(a.p, b.p, rate), q = MaxSum::merge(a.q, b.q, rate);
     const Real moment = a.moment_below(p.max, q.max, rate) + b.moment_below(p.max, q.max, rate);
     return {p, q, moment, a.unmatched + b.unmatched, a.active_ranks + b.active_ranks};
@@ -72,7 +72,7 @@ struct KlLogits : KlLogitsParams {
 
   VC_INLINE void finish(const State& state, Real (&loss)[1]) const {
     const Real log_ratio_of_sums = log(state.q.normaliser() / state.p.sum);
-    loss[0] = non_negative(state.mean_gap() * temperature.inverse_temperature + log_ratio_of_sums);
+    loss[0] = non_negative(state.mean_gap() * temperature.inverse_temperature.get() + log_ratio_of_sums);
   }
 
   VC_INLINE Saved save(const State& state, Real row_status) const {
@@ -103,30 +103,28 @@ struct KlLogitsGradient : KlLogitsGradientParams {
   };
 
   VC_INLINE Row row(RowIndex index) const {
-    const auto kl = fetch_fields<KlSaved>(saved, index);
-    // If either side has no softmax, neither has a gradient.
-    const Real grad =
-        row_factor(upstream, index, temperature.inverse_temperature) + (kl.sum_p + kl.sum_q) * 0.0f;
-    return {{was_skipped<KlSaved>(has_mask, saved, index), kl.row_status},
-            kl.max_p,
-            kl.max_q,
-            grad / kl.sum_p,
-            grad / kl.sum_q,
-            kl.mean_gap};
+    const Real grad = row_factor(upstream, index, temperature.inverse_temperature.get());
+    return row_from(fetch_fields<KlSaved>(saved, index), was_skipped<KlSaved>(has_mask, saved, index), grad);
+  }
+
+  // `grad` multiplies the derivative with respect to logits / temperature.
+  static VC_INLINE Row row_from(const KlSaved& kl, bool skipped, Real grad) {
+    grad += (kl.sum_p + kl.sum_q) * 0.0f;  // if either side has no softmax, neither has a gradient
+    return {{skipped, kl.row_status}, kl.max_p, kl.max_q, grad / kl.sum_p, grad / kl.sum_q, kl.mean_gap};
   }
 
   template <int N>
   VC_INLINE void apply(const Row& row, const Real (&logits)[2][N], Real (&grad)[2][N]) const {
     Real p[N];
     VC_EACH(i, N) {
-      p[i] = exp2((logits[0][i] - row.max_p) * temperature.rate);
+      p[i] = exp2((logits[0][i] - row.max_p) * temperature.rate.get());
       grad[0][i] = p[i] * row.factor_p;
-      grad[1][i] = exp2((logits[1][i] - row.max_q) * temperature.rate) * row.factor_q - grad[0][i];
+      grad[1][i] = exp2((logits[1][i] - row.max_q) * temperature.rate.get()) * row.factor_q - grad[0][i];
     }
     if (!needs_grad_p) return;
     VC_EACH(i, N) {
       const Real gap = (logits[0][i] - row.max_p) - (logits[1][i] - row.max_q) - row.mean_gap;
-      grad[0][i] *= select(p[i] == 0.0f, splat(0.0f), gap * temperature.inverse_temperature);
+      grad[0][i] *= select(p[i] == 0.0f, splat(0.0f), gap * temperature.inverse_temperature.get());
     }
   }
 };

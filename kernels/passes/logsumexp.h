@@ -6,7 +6,7 @@
 namespace vc {
 
 struct LogSumExpParams {
-  float rate, inverse_rate;  // log2 of the base, and 1 over that
+  Option rate, inverse_rate;  // log2 of the base, and 1 over that
 };
 
 template <class X>
@@ -21,14 +21,14 @@ struct LogSumExp : LogSumExpParams {
   VC_INLINE State identity() const { return MaxSum::empty(); }
 
   template <int N>
-  VC_INLINE void absorb(State& state, const Row&, const Real (&x)[1][N], Real) const {
-    state.absorb(x[0], rate);
+  VC_INLINE void absorb(State& state, const Row&, const Real (&x)[1][N], const Place&) const {
+    state.absorb(x[0], rate.get());
   }
 
-  VC_INLINE State merge(const State& a, const State& b) const { return MaxSum::merge(a, b, rate); }
+  VC_INLINE State merge(const State& a, const State& b) const { return MaxSum::merge(a, b, rate.get()); }
 
   VC_INLINE void finish(const State& state, Real (&value)[1]) const {
-    value[0] = fma(normal_log2(state.sum), splat(inverse_rate), state.max);
+    value[0] = fma(normal_log2(state.sum), splat(inverse_rate.get()), state.max);
   }
 };
 

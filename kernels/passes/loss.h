@@ -7,23 +7,9 @@
 namespace vc {
 
 struct Temperature {
-  float rate;  // log2(e) / temperature, so that exp(x / temperature) is exp2(x * rate)
-  float inverse_temperature;
+  Option rate;  // log2(e) / temperature, so that exp(x / temperature) is exp2(x * rate)
+  Option inverse_temperature;
 };
-
-// The labels are global class ids. This shard holds the classes from `vocab_start` on.
-struct Labels {
-  const int64_t* labels;
-  int64_t ignore_index;
-  int64_t vocab_start, shard_width;
-};
-
-VC_INLINE LabelledRow labelled_row(const Labels& labels, RowIndex index) {
-  const int64_t label = labels.labels[first_row(index)];
-  const uint64_t column = uint64_t(label) - labels.vocab_start;
-  const bool skipped = label == labels.ignore_index, here = !skipped && column < uint64_t(labels.shard_width);
-  return {{skipped, splat(skipped ? 0.0f : 1.0f)}, here ? int64_t(column) : -1, Real{}};
-}
 
 // In a mask, 1 is a row that counts and 0 one that does not. Anything else is a fault, or true in a bool.
 struct RowMask {
@@ -50,19 +36,6 @@ VC_INLINE Real status_of(Real active_ranks, float vocab_ranks) {
   return select(active_ranks == vocab_ranks, splat(1.0f),
                 select(active_ranks == 0.0f, active_ranks, splat(kNaN)));
 }
-
-// The part of a state that follows the label.
-struct Label {
-  Real logit;
-  Real owners;  // how many shards hold it
-
-  VC_INLINE Label operator+(const Label& other) const { return {logit + other.logit, owners + other.owners}; }
-
-  // In a row that counts, a label that no shard holds is out of range, which is a fault.
-  VC_INLINE Real checked(Real row_status) const {
-    return select((row_status == 0.0f) | (owners == 1.0f), row_status, splat(kNaN));
-  }
-};
 
 // The gradient of a loss: of each row's, or of their sum over `divisor`.
 struct LossGradient {

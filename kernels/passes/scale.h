@@ -9,9 +9,9 @@ struct ScaleParams {
   PerRow factor;
 };
 
-template <class Y>
+template <class X, class Y>
 struct Scale : ScaleParams {
-  using Inputs = Types<f32>;
+  using Inputs = Types<X>;
   using Outputs = Types<Y>;
   struct Row {
     Real factor;

@@ -29,7 +29,8 @@ struct WeightedSum : Weighted<X>, Sum {
   VC_INLINE float padding(int) const { return 0.0f; }
 
   template <int N>
-  VC_INLINE void absorb(State& state, const typename Weighted<X>::Row&, const Real (&x)[4][N], Real) const {
+  VC_INLINE void absorb(State& state, const typename Weighted<X>::Row&, const Real (&x)[4][N],
+                        const Place&) const {
     Real sum = splat(0.0f);
     VC_EACH(i, N) sum = this->add_term(sum, x, i);
     state.sum += sum;

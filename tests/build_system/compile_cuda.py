@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from vcollect._backend import all_units
 from vcollect._backend.native.cuda import kernels
 from vcollect._backend.native.variants import Variant
-from vcollect._backend.passes import TRANSFORMS, TYPE_NAMES
+from vcollect._backend.passes import PASSES, TRANSFORMS, TYPE_NAMES
 from vcollect._build import ResourceUsage, Target, Unit, resource_usage
 from vcollect._build.nvrtc import Nvrtc
 from vcollect._build.nvrtc_search import find_nvrtc
@@ -62,25 +62,21 @@ def spill_problems(usages: Mapping[str, ResourceUsage], allowed: Mapping[str, st
     return unlisted + gone
 
 
-def transformed_units() -> list[Unit]:
-    """No public function takes a transform, so nothing is built ahead for one. These stand for all."""
+def first_use_units() -> list[Unit]:
+    """Kernels with a transform or with scheduled options are not built ahead. These stand for all of them."""
+    losses = [name for name, spec in PASSES.items() if spec.saved_fields]
     variants = [
-        Variant(name, ("bf16",) * inputs, transform)
-        for name, inputs in [
-            ("cross_entropy", 1),
-            ("cross_entropy.gradient", 1),
-            ("kl_logits", 2),
-            ("kl_logits.gradient", 2),
-        ]
-        for transform in TRANSFORMS
+        Variant(name, ("bf16",) * len(PASSES[name].inputs.split()), transform, scheduled)
+        for loss in losses
+        for name in (loss, f"{loss}.gradient")
+        for transform, scheduled in [(None, True), *[(transform, False) for transform in TRANSFORMS]]
     ]
-    return [
-        kernels.unit(kernel) for variant in variants for kernel in kernels.all_of(variant) if kernel.pack > 1
-    ]
+    every = [kernel for variant in variants for kernel in kernels.all_of(variant)]
+    return [kernels.unit(kernel) for kernel in every if kernel.pack > 1 and not kernel.unaligned]
 
 
 def matching_units(target: Target, pattern: str) -> list[Unit]:
-    return [unit for unit in (*all_units(target), *transformed_units()) if fnmatchcase(unit.name, pattern)]
+    return [unit for unit in (*all_units(target), *first_use_units()) if fnmatchcase(unit.name, pattern)]
 
 
 def compile_covering_set(nvrtc: Nvrtc, target: Target, pattern: str) -> None:

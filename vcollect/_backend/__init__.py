@@ -16,7 +16,7 @@ from vcollect._backend import stored_graphs as stored_graphs  # it registers ope
 from vcollect._backend.layout import result_shape
 from vcollect._backend.native.catalog import all_units, backend_name, probe_unit
 from vcollect._backend.native.read_all import read_all
-from vcollect._backend.passes import Params, Tensors, state_dtype
+from vcollect._backend.passes import Params, Tensors, saved_fields, state_dtype
 from vcollect._backend.plain.totals import average, totals_of
 from vcollect._backend.requests import Map, Reduction, Results
 from vcollect._tracing import needs_dispatcher
@@ -40,6 +40,7 @@ __all__ = [
     "read_all",
     "result_shape",
     "run",
+    "saved_fields",
     "state_dtype",
     "totals_of",
 ]

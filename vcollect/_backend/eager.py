@@ -15,15 +15,20 @@ _UNKNOWN = object()
 
 
 def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
-    key = plans.key_of(request, inputs)
+    # A kernel gets no strides for a parameter.
+    tensors = {name: _dense(x) for name, x in params.items() if isinstance(x, torch.Tensor)}
+    params, call = {**params, **tensors}, (request, *tensors)
+    key = plans.key_of(call, inputs)
     if key is None:
         inputs = tuple([memory.readable(x) for x in inputs])
-        key = plans.key_of(request, inputs)
+        key = plans.key_of(call, inputs)
     plan = plans.find(key, _UNKNOWN)
     if plan is _UNKNOWN:
-        plan = None if key is None else plans.make_and_keep(key, lambda: native.plan(request, inputs, {}))
-    # A kernel gets no strides for a parameter.
-    params = {name: _dense(x) if isinstance(x, torch.Tensor) else x for name, x in params.items()}
+        plan = (
+            None
+            if key is None
+            else plans.make_and_keep(key, lambda: native.plan(request, inputs, {}, tensors))
+        )
     if plan is None:
         return plain.run(request, inputs, params)
     plan.check(params)

@@ -55,7 +55,7 @@ PASSES = {
         "WeightedTerms", _WEIGHTED, "X", columns=True, tiles=False, params="WeightedParams"
     ),
     "centred_dot": Pass("CentredDot", "X X f32", state_fields=1),
-    "scale.forward": Pass("Scale", "f32", "Y", tiles=False),
+    "scale.forward": Pass("Scale", "X", "Y", tiles=False),
     "kl_div": Pass("KlSum", "X T", state_fields=1, tiles=False),
     "kl_div.gradient": Pass("KlSumGradient", "X T", "X T", tiles=False),
     "kl_div.terms": Pass("KlTerms", "X T", "f32", tiles=False),
@@ -66,12 +66,25 @@ PASSES = {
     "jsd.gradient": Pass("JsdGradient", "P Q", "P Q"),
     "cross_entropy": Pass("CrossEntropy", "X", state_fields=7, saved_fields=2),
     "cross_entropy.gradient": Pass("CrossEntropyGradient", "X", "X"),
-    "token_stats": Pass("TokenStats", "X", state_fields=6, saved_fields=3, values=3),
-    "token_stats.gradient": Pass("TokenStatsGradient", "X", "X"),
+    "logit_stats": Pass("LogitStats", "X", state_fields=8, saved_fields=4, values=4),
+    "logit_stats.gradient": Pass("LogitStatsGradient", "X", "X"),
+    "teacher_stats": Pass("TeacherStats", "Q P", state_fields=15, saved_fields=10, values=5, tiles=False),
+    "teacher_stats.gradient": Pass("TeacherStatsGradient", "Q P", "Q P", tiles=False),
+    "picks.log_probs": Pass("PickedLogProbs", "f32", "f32", tiles=False),
+    "picks.gradient": Pass("PickedGradient", "f32 f32", "f32", tiles=False),
 }
 
 TRANSFORMS = {"softcap": "Softcap"}
 """The structs of kernels/transforms.h, which a loss and its gradient apply to logits as they load them."""
+
+
+def saved_fields(name: str) -> int:
+    return PASSES[name].saved_fields
+
+
+def is_gradient(name: str) -> bool:
+    """Whether a transform's derivative multiplies the outputs of this map."""
+    return name.endswith(".gradient")
 
 
 def state_dtype(*dtypes: torch.dtype) -> torch.dtype:

@@ -80,16 +80,6 @@ def number(name: str, value: float, expected: str, allowed: Callable[[float], bo
     return float(value)
 
 
-def fraction(name: str, value: float) -> float:
-    return constant(number(name, value, "a number from 0 to 1", lambda x: 0 <= x <= 1))
-
-
-def temperature(value: float) -> float:
-    # The bounds keep its inverse well inside float32.
-    expected = "a positive number, from 1e-30 to 1e30"
-    return constant(number("temperature", value, expected, lambda x: 1e-30 <= x <= 1e30))
-
-
 def constant(value: float) -> float:
     """Makes torch.compile specialise on a kernel's option. Its operators cannot take a symbolic float."""
     return (

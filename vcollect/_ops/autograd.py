@@ -114,7 +114,7 @@ def run_backward(
     """
     if not torch.compiler.is_compiling():
         saved = [_as_saved(x, ctx.saved_as[index]) for index, x in enumerate(saved)]
-        upstream = [_single_and_dense(gradient) for gradient in upstream]
+        upstream = [x if x is None else _single_and_dense(x) for x in upstream]
     if not torch.is_grad_enabled():
         return backward(ctx, saved, *upstream)
     with torch.no_grad():

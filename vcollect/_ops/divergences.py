@@ -7,18 +7,21 @@ import torch
 
 from vcollect._ranks.sharding import Sharding
 
-from . import arguments, losses
+from . import arguments, schedules
+from .compute import compute
+from .linear.logits import Logits
 from .losses import Denominator, Loss
 from .losses.loss import temperature_params
+from .schedules import Scheduled
 
 T = TypeVar("T")
 
 
 def kl_div_with_logits(
-    student: torch.Tensor,
-    teacher: torch.Tensor,
+    student: Logits,
+    teacher: Logits,
     *,
-    temperature: float = 1.0,
+    temperature: Scheduled = 1.0,
     reverse: bool = False,
     mask: torch.Tensor | None = None,
     reduction: str = "mean",
@@ -27,12 +30,12 @@ def kl_div_with_logits(
 ) -> torch.Tensor:
     """KL(teacher ‖ student) of the softmaxes over the whole vocabulary, from this rank's logits.
 
-    Either input gets a gradient if it requires one. Columns of -inf are safe.
+    Either input gets a gradient if it requires one, but for a linear teacher. Columns of -inf are safe.
 
     Args:
         student: [..., classes].
         teacher: [..., classes].
-        temperature: Divides the logits. The loss is not multiplied by its square.
+        temperature: Divides the logits: a number or a 0-d tensor. The loss is not multiplied by its square.
         reverse: Whether to compute KL(student ‖ teacher) instead.
         mask: [...], True or 1 where the row counts. Any other row may hold NaN; its loss and gradient are 0.
         reduction: "mean" divides by the global number of rows that count, and is 0 if none does. "sum" does
@@ -43,7 +46,7 @@ def kl_div_with_logits(
     Returns:
         The loss in float32, or in float64 if an input is. It is never negative.
     """
-    return losses.compute(
+    return compute(
         "kl_div_with_logits",
         kl_loss,
         (temperature, reverse),
@@ -56,11 +59,11 @@ def kl_div_with_logits(
 
 
 def jsd_with_logits(
-    student: torch.Tensor,
-    teacher: torch.Tensor,
+    student: Logits,
+    teacher: Logits,
     *,
-    beta: float = 0.5,
-    temperature: float = 1.0,
+    beta: Scheduled = 0.5,
+    temperature: Scheduled = 1.0,
     mask: torch.Tensor | None = None,
     reduction: str = "mean",
     denominator: Denominator = None,
@@ -69,9 +72,10 @@ def jsd_with_logits(
     """β·KL(teacher ‖ M) + (1 - β)·KL(student ‖ M), where M = β·teacher + (1 - β)·student.
 
     `beta=0` means KL(teacher ‖ student), and `beta=1` the reverse. Between them the logits are read
-    twice, with two collectives. The other arguments are those of `kl_div_with_logits`.
+    twice, with two collectives. `beta` may be a 0-d tensor. The other arguments are those of
+    `kl_div_with_logits`.
     """
-    return losses.compute(
+    return compute(
         "jsd_with_logits",
         jsd_loss,
         (temperature, beta),
@@ -90,18 +94,18 @@ def p_and_q(student: T, teacher: T, reverse: bool) -> tuple[tuple[T, T], tuple[s
     return (teacher, student), ("teacher", "student")
 
 
-def kl_loss(dtype: torch.dtype, temperature: float, reverse: bool) -> Loss:
+def kl_loss(dtype: torch.dtype, temperature: Scheduled, reverse: bool) -> Loss:
     arguments.flag("reverse", reverse)
-    temperature = arguments.temperature(temperature)
+    temperature = schedules.check("temperature", temperature)
     return Loss(
         ("kl_logits",), temperature_params(temperature), {"temperature": temperature, "reverse": reverse}
     )
 
 
-def jsd_loss(dtype: torch.dtype, temperature: float, beta: float) -> Loss:
-    beta, temperature = arguments.fraction("beta", beta), arguments.temperature(temperature)
+def jsd_loss(dtype: torch.dtype, temperature: Scheduled, beta: Scheduled) -> Loss:
+    beta, temperature = schedules.check("beta", beta), schedules.check("temperature", temperature)
     params, options = temperature_params(temperature), {"temperature": temperature, "beta": beta}
-    if beta == 0 or beta == 1:
+    if not isinstance(beta, torch.Tensor) and (beta == 0 or beta == 1):
         return Loss(("kl_logits",), params, options)
     share_p, share_q = _shares(beta, dtype)
     mixture = {"share_p": share_p, "share_q": share_q, "lowest_logit": -1e4 / params["rate"]}
@@ -110,13 +114,18 @@ def jsd_loss(dtype: torch.dtype, temperature: float, beta: float) -> Loss:
 
 def _is_one(beta: object) -> bool:
     """As `jsd_loss` will find, which checks it."""
+    beta = schedules.at_hand(beta)
     if isinstance(beta, (np.integer, np.floating)):
         beta = float(beta)
     return isinstance(beta, (int, float)) and beta == 1
 
 
-def _shares(beta: float, dtype: torch.dtype) -> tuple[float, float]:
+def _shares(beta: Scheduled, dtype: torch.dtype) -> tuple[Scheduled, Scheduled]:
     """beta and 1 - beta, such that they still add up to 1 once they are rounded to `dtype`."""
+    if isinstance(beta, torch.Tensor):
+        least = beta.minimum(1 - beta)
+        least = least.clamp(min=1e-37).masked_fill(least == 0, 0).to(dtype)
+        return least.where(beta < 0.5, 1 - least), (1 - least).where(beta < 0.5, least)
     small = min(beta, 1 - beta)
     if dtype is torch.float32:
         small = max(small, 1e-37)

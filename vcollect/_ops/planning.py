@@ -15,14 +15,17 @@ from vcollect._tracing import is_watched
 Plan = TypeVar("Plan")
 
 
-def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
+def find(
+    make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...], reusable: bool = True
+) -> Plan:
     """`make(untraced, *tensors, *options)`, which checks the arguments, or what it returned for a like call.
 
     `make` may depend only on the options, the grad mode, `checks.active()`, and what `plans.key_of` notes.
     `untraced` tells it that the plan will serve only calls which no tracer, mode or subclass has to see.
-    Plans outlive process groups, so neither they nor the options may hold one.
+    Plans outlive process groups, so neither they nor the options may hold one. With a tensor among the
+    options, a plan is not `reusable`.
     """
-    if is_watched():
+    if is_watched() or not reusable:
         return make(False, *tensors, *options)
     # With the types, since 1, 1.0 and True are equal, but not all are valid.
     call = make, torch.is_grad_enabled(), checks.in_checked_block(), options, *map(type, options + tensors)

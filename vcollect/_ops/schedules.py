@@ -11,7 +11,7 @@ import torch
 
 from vcollect import _tracing
 from vcollect._ops import arguments
-from vcollect._ranks import checks
+from vcollect._ops.exchange import raises_on_data
 
 Scheduled = float | torch.Tensor
 
@@ -33,45 +33,49 @@ def has_tensor(options: Iterable[object]) -> bool:
     return False
 
 
+def at_hand(option: Any) -> Any:
+    """The option, as a number if it is a tensor. None if knowing that would take a wait or a new graph."""
+    if not isinstance(option, torch.Tensor):
+        return None if _varies(option) else option
+    if _mistake(option) is not None:
+        return option
+    return option.item() if option.is_cpu and not _tracing.is_traced(option) else None
+
+
 def placed(option: Any, like: torch.Tensor) -> Any:
     """A number if the option's value is at hand, and otherwise a float64 tensor on the device of `like`.
 
     Anything that is no valid schedule stays as it is, for `check` to name.
     """
-    if isinstance(option, torch.Tensor):
-        if _mistake(option) is not None:
-            return option
-        if option.is_cpu and not _tracing.is_traced(option):
-            return option.item()
-        if not option.is_cpu:
-            return option.to(like.device, torch.float64)
-    elif not _varies(option):
-        return option
+    if (value := at_hand(option)) is not None or option is None:
+        return value
+    if isinstance(option, torch.Tensor) and not option.is_cpu:
+        return option.to(like.device, torch.float64)
     return like.new_ones((), dtype=torch.float64) * option  # unlike a copy, this does not wait for the GPU
 
 
 def check(name: str, value: Scheduled) -> Scheduled:
-    """The value. A tensor that is out of range raises where looking costs nothing, and otherwise gives NaN."""
+    """The value. A tensor out of range is a fault in the data: it raises, or else becomes NaN."""
     low, high, expected = _RANGES[name]
-    if isinstance(value, torch.Tensor):
-        if (mistake := _mistake(value)) is not None:
-            raise type(mistake)(f"{name} is {mistake}")
-        if _tracing.is_traced(value) or value.is_meta or not (value.is_cpu or checks.active()):
-            return value.where((value >= low) & (value <= high), torch.nan)
-        value = value.item()
-    return arguments.constant(arguments.number(name, value, expected, lambda x: low <= x <= high))
+    if not isinstance(value, torch.Tensor):
+        return arguments.constant(arguments.number(name, value, expected, lambda x: low <= x <= high))
+    if (mistake := _mistake(value)) is not None:
+        raise mistake[0](f"{name} is {mistake[1]}")
+    if raises_on_data(value):
+        check(name, value.item())
+    return value.where((value >= low) & (value <= high), torch.nan)
 
 
 def temperature(value: Scheduled, like: torch.Tensor) -> Scheduled:
     return check("temperature", placed(value, like))
 
 
-def _mistake(x: torch.Tensor) -> Exception | None:
+def _mistake(x: torch.Tensor) -> tuple[type[Exception], str] | None:
     if x.ndim or not x.is_floating_point() or arguments.is_dtensor(x):
         kind = f"a {type(x).__name__} of shape {tuple(x.shape)} and dtype {x.dtype}"
-        return TypeError(f"{kind}; expected a number, or an ordinary 0-d tensor of floats")
+        return TypeError, f"{kind}; expected a number, or an ordinary 0-d tensor of floats"
     if x.requires_grad:
-        return ValueError(
+        return ValueError, (
             "a tensor that requires a gradient, which it would not get; expected a detached one. To learn a "
             "temperature, divide the logits or the hidden states by it"
         )

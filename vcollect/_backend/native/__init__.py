@@ -4,7 +4,7 @@
 parameters. The plans here add the tensors that are written.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -22,10 +22,13 @@ class Executor(Protocol):
         """Adds the workspace to a list of `job.Arguments`, and runs the work, or on CUDA queues it."""
 
 
-def plan(request: Reduction | Map, inputs: Tensors, constants: Params) -> "ReductionPlan | MapPlan | None":
+def plan(
+    request: Reduction | Map, inputs: Tensors, constants: Params, tensor_params: Collection[str] = ()
+) -> "ReductionPlan | MapPlan | None":
     """The plan for readable tensors like these, with its kernels loaded. None if plain torch must serve.
 
-    Its calls give only the parameters that are not among the `constants`.
+    Its calls give only the parameters that are not among the `constants`. An option may be a tensor only if
+    it is named in `tensor_params`.
     """
     device = inputs[0].device
     if not selection.is_native(device, selection.setting()):
@@ -34,6 +37,8 @@ def plan(request: Reduction | Map, inputs: Tensors, constants: Params) -> "Reduc
     if found is None:
         return None
     todo, allocations = found
+    if job.is_scheduled(todo.variant, tensor_params):
+        todo = todo._replace(variant=todo.variant._replace(scheduled=True))
     executor = None
     if todo.layout.rows and (todo.layout.length or isinstance(request, Reduction)):
         executor = (cuda if device.type == "cuda" else cpu).executor(todo, device)

@@ -36,7 +36,7 @@ def plan_splits(work: Work) -> CpuPlan:
 def unit(variant: Variant, merges: bool = False) -> Unit:
     columns = str(variant.spec.columns).lower()
     call = "run_merge" if merges else f"run_{'map' if variant.spec.outputs else 'reduction'}<{columns}>"
-    name = f"{variant.name}-merge" if merges else variant.label
+    name = variant.merge_label if merges else variant.label
     function = f"{EXPORT} void {selection.function_name(name)}(const KernelJob* job) {{ {call}(*job); }}"
     return Unit(name, source_of(variant, _HEADER, "CpuPlan", [function]))
 

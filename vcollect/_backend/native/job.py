@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from vcollect._backend.native.work import Work
 from vcollect._backend.passes import Params
 
 _VALUE_TYPES = {torch.float32: "kFloat32", torch.bfloat16: "kBfloat16", torch.float16: "kFloat16"}
-_ARGUMENT_KINDS = ("Scalar", "PerRow")
+_ARGUMENT_KINDS = ("Scalar", "Option", "PerRow")
 _TENSOR_TYPES = {
     "float": (torch.float32,),
     "int64_t": (torch.int64,),
@@ -64,10 +64,11 @@ class Arguments:
             elif kind == "Optional":
                 values[index] = 0 if x is None else x.data_ptr()
             elif kind == "PerRow":
-                values[index], values[index + 1] = x.data_ptr(), x.numel() > 1
+                if x is not None:
+                    values[index], values[index + 1] = x.data_ptr(), x.numel() > 1
             elif kind == "number":
                 values[index] = x
-            elif isinstance(x, torch.Tensor):  # for a Scalar
+            elif isinstance(x, torch.Tensor):  # for a Scalar or an Option
                 values[index] = x.data_ptr()
             else:
                 values[index + 1] = x
@@ -78,11 +79,16 @@ class Arguments:
 def tensor_dtypes(variant: Variant) -> dict[str, tuple[torch.dtype, ...]]:
     """What each parameter that can be a tensor has to hold."""
     tensors = {field.name: field for _, field in _param_fields(variant) if _kind(field) != "number"}
-    # A Scalar and a PerRow hold floats. The others are `const T*` or `Optional<const T>`.
+    # The nested kinds hold floats. The others are `const T*` or `Optional<const T>`.
     return {
         name: _TENSOR_TYPES["float" if field.nested else field.type.rstrip("*>").split()[-1]]
         for name, field in tensors.items()
     }
+
+
+def is_scheduled(variant: Variant, tensor_params: Collection[str]) -> bool:
+    """Whether any of its options is among the parameters that are tensors."""
+    return any(field.type == "Option" and field.name in tensor_params for _, field in _param_fields(variant))
 
 
 class Packer:

@@ -15,6 +15,7 @@ def source_of(variant: Variant, traversal_header: str, plan: str, function: Sequ
     size = sum(round_up(each.size, MEMBER_ALIGNMENT) for each in every)
     return "\n".join(
         [
+            *["#define VC_SCHEDULED"] * variant.scheduled,
             *[f'#include "{header}"' for header in (traversal_header, variant.header, "transforms.h")],
             "namespace vc {",
             *variant.definition(),

@@ -1,4 +1,4 @@
-"""A pass as a C++ type: for given dtypes, and with or without a transform."""
+"""A pass as a C++ type: for given dtypes, with or without a transform or scheduled options."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from vcollect._backend.native import structs
-from vcollect._backend.passes import PASSES, TRANSFORMS, TYPE_NAMES, Pass
+from vcollect._backend.passes import PASSES, TRANSFORMS, TYPE_NAMES, Pass, is_gradient
 
 _ITEMSIZES = {"f32": 4, "bf16": 2, "f16": 2, "uniform": 4}
 
@@ -18,6 +18,8 @@ class Variant(NamedTuple):
     arguments: tuple[str, ...]
     """The types that its template gets."""
     transform: str | None = None
+    scheduled: bool = False
+    """Whether an `Option` of kernels/job.h may be a tensor."""
 
     @property
     def spec(self) -> Pass:
@@ -30,7 +32,12 @@ class Variant(NamedTuple):
     @property
     def label(self) -> str:
         """For the names of files and functions."""
-        return "-".join([self.name.replace(".", "_"), *self.arguments, *filter(None, [self.transform])])
+        traits = filter(None, [self.transform, "scheduled" * self.scheduled])
+        return "-".join([self.name.replace(".", "_"), *self.arguments, *traits])
+
+    @property
+    def merge_label(self) -> str:
+        return f"{self.name}{'-scheduled' * self.scheduled}-merge"
 
     @property
     def input_types(self) -> list[str]:
@@ -55,10 +62,12 @@ class Variant(NamedTuple):
 
     def definition(self) -> Iterator[str]:
         """C++ that calls this type `Pass`, and that compiles only if Python is right about it."""
-        spec, formula = self.spec, f"{self.spec.struct}<{', '.join(self.arguments)}>"
+        spec = self.spec
+        formula = f"{spec.struct}<{', '.join(self.arguments)}>" if self.arguments else spec.struct
         if self.transform is not None:
             assert not spec.columns
-            formula = f"Transformed<{formula}, {TRANSFORMS[self.transform]}>"
+            wrapper = "TransformedGradient" if is_gradient(self.name) else "Transformed"
+            formula = f"{wrapper}<{formula}, {TRANSFORMS[self.transform]}>"
         yield f"using Pass = {formula};"
         yield f"static_assert(kIsSame<Pass::Inputs, Types<{', '.join(self.input_types)}>>);"
         if spec.outputs:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from vcollect._backend.layout import result_shape
-from vcollect._backend.passes import PASSES, Params, Tensors, state_dtype
+from vcollect._backend.passes import PASSES, Params, Tensors, is_gradient, state_dtype
 from vcollect._backend.plain import totals, transforms
 from vcollect._backend.plain.fields import Fields
 from vcollect._backend.plain.loss import if_row_counts
@@ -46,7 +46,7 @@ def _run_reduction(request: Reduction, inputs: Tensors, params: Params) -> Resul
     else:
         rows = _as_rows(inputs, request.dims)
         if request.transform is not None:
-            rows = [getattr(transforms, request.transform)(x, named)[0] for x in rows]
+            rows = [x for x, _ in _transformed(request.transform, rows, named)]
         state = twin.local_state(rows, named)
     found, results = _finish(request, state, params), allocate_results(request, inputs)
     return {name: result.copy_(found[name].view(result.shape)) for name, result in results.items()}
@@ -63,7 +63,7 @@ def _finish(request: Reduction, state: Fields, params: Params) -> Results:
         return found
     found["row_status"] = status = twin.row_status(state, named)
     (found["values"],) = if_row_counts(status, found["values"])
-    found["saved"] = torch.stack(list(twin.save(state, status)), -1)
+    found["saved"] = torch.stack(list(twin.save(state, status, named)), -1)
     if not OF_ALL_ROWS.isdisjoint(request.results):
         wide = torch.float64 if "totals" in request.results else status.dtype  # which not every device has
         found["totals"] = totals.totals_of(found["values"].to(wide), status.to(wide))
@@ -78,9 +78,10 @@ def _run_map(request: Map, inputs: Tensors, params: Params) -> list[torch.Tensor
     if request.transform is None:
         results = formula(rows, named)
     else:
-        transformed = [getattr(transforms, request.transform)(x, named) for x in rows]
-        grads = formula([x for x, _ in transformed], named)
-        results = [weigh(grad, derivative) for grad, (_, derivative) in zip(grads, transformed, strict=True)]
+        transformed = _transformed(request.transform, rows, named)
+        results = formula([x for x, _ in transformed], named)
+        if is_gradient(request.name):
+            results = [weigh(grad, slope) for grad, (_, slope) in zip(results, transformed, strict=False)]
     for output, result in zip(outputs, results, strict=True):
         if output is not None:
             reordered = _reduced_last(_without_padding(output, request), request.dims)
@@ -88,6 +89,12 @@ def _run_map(request: Map, inputs: Tensors, params: Params) -> list[torch.Tensor
     if request.width is not None:
         zero_padding(request, outputs)
     return outputs
+
+
+def _transformed(
+    name: str, inputs: Fields, params: SimpleNamespace
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    return [getattr(transforms, name)(index, x, params) for index, x in enumerate(inputs)]
 
 
 def _without_padding(x: torch.Tensor, request: Map) -> torch.Tensor:

@@ -1,25 +1,30 @@
 """The twin of kernels/passes/cross_entropy.h."""
 
+import math
+
 import torch
 
-from . import loss, max_sum
-from .fields import Fields, Named, fetch, fetch_fields
+from . import label, loss, max_sum
+from .fields import Fields, Named, Option, fetch, fetch_fields, may_be_set
 from .max_sum import LOG2_E
 
 
 def local_state(inputs: Fields, params: Named) -> Fields:
     (logits,) = inputs
-    top, total = max_sum.merge(logits, 1.0, LOG2_E)
-    logit_sum = (logits - top[:, None]).sum(-1) if params.label_smoothing else torch.zeros_like(top)
-    classes = torch.full_like(top, logits.shape[1] if params.label_smoothing else 0)
-    return top, total, logit_sum, classes, *loss.label_fields(params, logits)
+    is_label = label.one_hot(params, logits)
+    top, total = max_sum.merge(logits.masked_fill(is_label, -math.inf), 1.0, LOG2_E)
+    logit_sum = classes = torch.zeros_like(top)
+    if may_be_set(params.label_smoothing):
+        logit_sum = (logits - top[:, None]).masked_fill(is_label, 0).sum(-1)
+        classes = (~is_label).sum(-1).to(top.dtype)
+    return top, total, logit_sum, classes, *label.fields(is_label, logits), label.active(params, logits)
 
 
 def merge(states: Fields, params: Named) -> Fields:
-    maxima, sums, logit_sums, classes, *label = states
+    maxima, sums, logit_sums, classes, *rest = states
     top, total = max_sum.merge(maxima, sums, LOG2_E)
     logit_sums = logit_sums + max_sum.weigh(classes, maxima - top[:, None])
-    return top, total, *[field.sum(-1) for field in (logit_sums, classes, *label)]
+    return top, total, *[field.sum(-1) for field in (logit_sums, classes, *rest)]
 
 
 def row_status(state: Fields, params: Named) -> torch.Tensor:
@@ -28,23 +33,39 @@ def row_status(state: Fields, params: Named) -> torch.Tensor:
 
 
 def finish(state: Fields, params: Named) -> Fields:
-    top, total, logit_sum, classes, label_logit, _, _ = state
+    others_max, _, logit_sum, classes, label_logit, _, _ = state
+    top, excess = _softmax(state)
     smoothing, expected = params.label_smoothing, label_logit - top
-    if smoothing:
-        expected = (1 - smoothing) * expected + smoothing * (logit_sum / classes)
-    return [max_sum.normaliser(total).log() - expected]
+    if may_be_set(smoothing):
+        mean = (logit_sum + max_sum.weigh(classes, others_max - top) + expected) / (classes + 1)
+        expected = (1 - smoothing) * expected + _times(smoothing, mean)
+    return [excess.log1p() - expected + _times(params.z_loss, (top + excess.log1p()).square())]
 
 
-def save(state: Fields, status: torch.Tensor) -> Fields:
-    top, total, *_ = state
-    return top, *loss.if_row_counts(status, max_sum.normaliser(total))
+def save(state: Fields, status: torch.Tensor, params: Named) -> Fields:
+    top, excess = _softmax(state)
+    return top, *loss.if_row_counts(status, excess)
 
 
 def gradient(inputs: Fields, params: Named) -> Fields:
     (logits,), smoothing = inputs, params.label_smoothing
-    top, total = fetch_fields(params.saved)
-    grad = max_sum.weights(logits, top, LOG2_E) / total
-    grad = grad - (1 - smoothing) * loss.one_hot(params, logits).to(logits.dtype)
-    if smoothing:
-        grad = grad - smoothing / params.classes
-    return loss.if_row_counts(fetch(loss.active_by_label(params, logits)), grad * loss.row_factor(params))
+    top, excess = fetch_fields(params.saved)
+    weights, is_label = max_sum.weights(logits, top, LOG2_E), label.one_hot(params, logits)
+    grad = label.softmax_less_label(weights, excess, is_label)
+    if may_be_set(params.z_loss):
+        grad = grad + weights * _times(params.z_loss, 2 * (top + excess.log1p()) / (1 + excess))
+    if may_be_set(smoothing):
+        grad = grad + smoothing * is_label.to(logits.dtype) - smoothing / params.classes
+    return loss.if_row_counts(fetch(label.active(params, logits)), grad * loss.row_factor(params))
+
+
+def _softmax(state: Fields) -> tuple[torch.Tensor, torch.Tensor]:
+    top, excess, _ = label.normaliser(state[:2], state[4:6], LOG2_E)
+    return top, label.checked(excess)
+
+
+def _times(option: Option, amount: torch.Tensor) -> torch.Tensor | float:
+    """The product, which is 0 where the option is, whatever the amount."""
+    if isinstance(option, torch.Tensor):
+        return max_sum.weigh(option, amount)
+    return option * amount if option else 0.0

@@ -9,6 +9,12 @@ Fields = Sequence[torch.Tensor]
 """The inputs of a pass, each [rows, length], or the fields of a state."""
 Named = SimpleNamespace
 """The parameters of a pass."""
+Option = float | torch.Tensor
+"""A parameter that may follow a schedule. Nothing may branch on a tensor, which would wait for the GPU."""
+
+
+def may_be_set(option: Option) -> bool:
+    return isinstance(option, torch.Tensor) or option != 0
 
 
 def fetch(per_row: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 from vcollect._backend.passes import MASKED
 
 from . import loss, max_sum
-from .fields import Fields, Named, fetch_fields
+from .fields import Fields, Named, Option, fetch_fields
 
 _MOMENT_SCALE = 2.0**-40
 
@@ -33,7 +33,7 @@ def finish(state: Fields, params: Named) -> Fields:
     return [divergence.clamp(min=0)]
 
 
-def save(state: Fields, status: torch.Tensor) -> Fields:
+def save(state: Fields, status: torch.Tensor, params: Named) -> Fields:
     max_p, sum_p, max_q, sum_q, *_ = state
     kept = loss.if_row_counts(status, max_sum.normaliser(sum_p), max_sum.normaliser(sum_q), _mean_gap(state))
     return max_p, kept[0], max_q, kept[1], kept[2], status
@@ -61,7 +61,7 @@ def _merge(
     maxima_q: torch.Tensor,
     sums_q: torch.Tensor | float,
     moments: torch.Tensor | float,
-    rate: float,
+    rate: Option,
 ) -> Fields:
     max_p, sum_p = max_sum.merge(maxima_p, sums_p, rate)
     max_q, sum_q = max_sum.merge(maxima_q, sums_q, rate)

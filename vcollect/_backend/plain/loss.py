@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .fields import Fields, Named, fetch
+from .fields import Named, Option, fetch
 
 
 def active_by_mask(params: Named, logits: torch.Tensor) -> torch.Tensor:
@@ -15,23 +15,6 @@ def active_by_mask(params: Named, logits: torch.Tensor) -> torch.Tensor:
     return torch.where(entries > 1, math.nan, entries)
 
 
-def active_by_label(params: Named, logits: torch.Tensor) -> torch.Tensor:
-    return (params.labels.reshape(-1) != params.ignore_index).to(logits.dtype)
-
-
-def one_hot(params: Named, logits: torch.Tensor) -> torch.Tensor:
-    """Where in this shard the labels are."""
-    classes = torch.arange(params.vocab_start, params.vocab_start + logits.shape[1], device=logits.device)
-    return (classes == fetch(params.labels)) & (fetch(params.labels) != params.ignore_index)
-
-
-def label_fields(params: Named, logits: torch.Tensor) -> Fields:
-    """The label's logit, the number of shards that hold it, and `active_ranks`."""
-    here = one_hot(params, logits)
-    owners = here.sum(-1).to(logits.dtype)
-    return torch.where(here, logits, 0.0).sum(-1), owners, active_by_label(params, logits)
-
-
 def status_of(active_ranks: torch.Tensor, params: Named, owners: torch.Tensor | None = None) -> torch.Tensor:
     """1, 0 or NaN."""
     counts = active_ranks == params.vocab_ranks
@@ -39,7 +22,7 @@ def status_of(active_ranks: torch.Tensor, params: Named, owners: torch.Tensor | 
     return torch.where(counts | (active_ranks == 0), active_ranks.clamp(max=1), math.nan)
 
 
-def row_factor(params: Named, inverse_temperature: float = 1) -> torch.Tensor:
+def row_factor(params: Named, inverse_temperature: Option = 1) -> torch.Tensor:
     """What multiplies a row's derivative with respect to logits / temperature, as a column."""
     grad = fetch(params.grad_loss)
     return (grad if params.divisor is None else grad / params.divisor) * inverse_temperature

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from .fields import Option
+
 LOG2_E = math.log2(math.e)
 
 
@@ -15,11 +17,13 @@ def finite_max(x: torch.Tensor) -> torch.Tensor:
     return x.nan_to_num(nan=lowest).amax(-1, keepdim=True)
 
 
-def weights(x: torch.Tensor, top: torch.Tensor, rate: float) -> torch.Tensor:
+def weights(x: torch.Tensor, top: torch.Tensor, rate: Option) -> torch.Tensor:
     return ((x - top) * rate).exp2()
 
 
-def merge(maxima: torch.Tensor, sums: torch.Tensor | float, rate: float) -> tuple[torch.Tensor, torch.Tensor]:
+def merge(
+    maxima: torch.Tensor, sums: torch.Tensor | float, rate: Option
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The state of a row of states. An element is a state whose sum is 1."""
     top = finite_max(maxima)
     return top[:, 0], (weights(maxima, top, rate) * sums).sum(-1)

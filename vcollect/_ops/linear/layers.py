@@ -86,7 +86,10 @@ def transform_params(logits: Sequence[Logits]) -> dict[str, float]:
     for index, place in enumerate(("first", "second")):
         scale, softcap = 1.0, 0.0
         if index < len(logits) and isinstance(layer := logits[index], LinearLogits):
-            scale, softcap = arguments.constant(float(layer.scale)), arguments.constant(float(layer.softcap or 0))
+            scale, softcap = (
+                arguments.constant(float(layer.scale)),
+                arguments.constant(float(layer.softcap or 0)),
+            )
         params[f"{place}_softcap"], params[f"{place}_factor"] = softcap, scale / (softcap or 1)
         is_needed = is_needed or scale != 1 or softcap != 0
     return params if is_needed else {}
@@ -124,6 +127,8 @@ def dense_chunks(layer: LinearLogits, placement: Placement) -> Iterator[torch.Te
         hidden = rows_of(layer.hidden.detach(), slice(start, min(start + size, count))).to(dtypes.products)
         logits = linear(hidden, weight, bias, dtypes.logits)
         if params:
-            request = backend.Map("copy.forward", (1,), (backend.state_dtype(logits.dtype),), "softcap")
-            (logits,) = backend.run(request, (logits,), params)
+            request = backend.Map(
+                "scale.forward", (1,), (wide := backend.state_dtype(logits.dtype),), "softcap"
+            )
+            (logits,) = backend.run(request, (logits,), {**params, "factor": logits.new_ones((), dtype=wide)})
         yield logits

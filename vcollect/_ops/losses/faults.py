@@ -37,17 +37,21 @@ def _row_error(
     call: Call, coverage: Coverage | None, params: backend.Params, row: tuple[int, ...]
 ) -> str | None:
     disagreement = f"the ranks of vocab disagree on whether row {list(row)} counts"
-    if not call.plan.loss.has_labels:
-        if params["mask"] is None:
-            return None
-        return f"mask is neither 0 nor 1 in row {list(row)}" if int(params["mask"][row]) > 1 else disagreement
-    label, ignored = int(params["labels"][row]), call.plan.loss.options["ignore_index"]
-    if label == ignored:
+    name, entry = call.plan.loss.labels_name, 1 if params.get("mask") is None else int(params["mask"][row])
+    if entry > 1:
+        return f"mask is neither 0 nor 1 in row {list(row)}"
+    if name is None:
+        return None if params["mask"] is None else disagreement
+    ignored = call.plan.loss.options["ignore_index"]
+    labels = [label for label in params["labels"][row].reshape(-1).tolist() if label != ignored]
+    if not labels or not entry:
         return disagreement
     classes = call.plan.columns.width if coverage is None else coverage.classes()
-    found = f"target is {label} in row {list(row)}"
+    label = next((label for label in labels if not 0 <= label < classes), labels[0])
+    found = f"{name} is {label} in row {list(row)}"
     if 0 <= label < classes:
-        return f"{found} on this rank, but differs between the ranks of vocab; expected the same on all"
+        differs = "differs" if params.get("mask") is None else "it or the mask differs"
+        return f"{found} on this rank, but {differs} between the ranks of vocab; expected the same on all"
     expected = f"one of the {classes} classes, or the ignore_index {ignored}"
     message = f"{found}, which is out of range; expected {expected}"
     if call.vocab is None and label > 0:

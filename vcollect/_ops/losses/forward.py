@@ -3,7 +3,8 @@
 import torch
 
 from vcollect import _backend as backend
-from vcollect._ops.losses.plan import Call, without_padding
+from vcollect._ops.losses import picks
+from vcollect._ops.losses.plan import Call, LossPlan, without_padding
 from vcollect._ranks import collectives
 from vcollect._ranks.columns import Coverage, gather_with_columns
 
@@ -18,12 +19,15 @@ def read_rows(call: Call, logits: backend.Tensors, params: backend.Params) -> Ro
     kept, coverage = {}, None
     if plan.is_padded:
         logits = without_padding(logits, plan)
+    if plan.has_picks:
+        return _read_with_picks(call, logits, params)
     for read in plan.reads:
         results = read.planned.run(logits, params)
         name = read.planned.request.name
         if vocab is not None:
-            # Where the shards lie matters only to labels and to padding, and is sent once.
-            if coverage is None and (plan.loss.has_labels or plan.columns.vocab_size is not None):
+            # Where the shards lie matters only to class ids and to padding, and is sent once.
+            has_ids = plan.loss.labels_name is not None or "argmax" in plan.loss.outputs
+            if coverage is None and (has_ids or plan.columns.vocab_size is not None):
                 states, coverage = gather_with_columns(results["state"], plan.columns, vocab)
             else:
                 states = collectives.gather(results["state"], vocab)
@@ -36,6 +40,32 @@ def read_rows(call: Call, logits: backend.Tensors, params: backend.Params) -> Ro
         if coverage is not None and "classes" not in plan.params:
             kept["classes"] = coverage.widths.sum().to(plan.dtype)  # only the collective has told them
     return results, kept, coverage
+
+
+def _read_with_picks(call: Call, logits: backend.Tensors, params: backend.Params) -> Rows:
+    plan, (read,), coverage = call.plan, call.plan.reads, None
+    located = picks.locate(plan, params["labels"])
+    mask = picks.row_mask(located, params.get("mask"), call.vocab is not None)
+    params = {**params, "labels": None, "mask": mask}
+    results, picked = read.planned.run(logits, params), picks.gather(located, logits[0], plan.dtype)
+    if call.vocab is not None:
+        message = picks.with_state(located, picked, results["state"])
+        gathered, coverage = gather_with_columns(message, plan.columns, call.vocab)
+        states, picked = picks.from_ranks(located, gathered, mask, coverage)
+        results = backend.merge(read.planned.request.name, states, {**plan.params, **params}, read.results)
+    results["picked"] = picks.log_probs(plan, located, picked, results["saved"])
+    return results, {"saved": results["saved"]}, coverage
+
+
+def outputs_of(plan: LossPlan, results: backend.Results) -> tuple[torch.Tensor, ...]:
+    """The loss's outputs for each row."""
+    if len(plan.loss.values) == 1:
+        return (results["values"],)
+    values = dict(zip(plan.loss.values, results["values"].unbind(), strict=True))
+    if plan.has_picks:
+        values["logprob"] = results["picked"]
+    # Detached, since autograd forbids changing in place a view that a Function returns.
+    return tuple([values[name].detach() for name in plan.loss.outputs])
 
 
 def average_over_batch(call: Call, totals: torch.Tensor, params: backend.Params) -> backend.Results:

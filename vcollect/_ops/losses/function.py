@@ -7,9 +7,9 @@ import torch
 
 from vcollect import _backend as backend
 from vcollect._ops.autograd import per_row, run_backward, save
-from vcollect._ops.losses import faults
-from vcollect._ops.losses.forward import average_over_batch, read_rows
-from vcollect._ops.losses.plan import Call
+from vcollect._ops.losses import faults, picks
+from vcollect._ops.losses.forward import average_over_batch, outputs_of, read_rows
+from vcollect._ops.losses.plan import Call, LossPlan
 from vcollect._ranks import checks
 
 
@@ -28,15 +28,17 @@ class LossFunction(torch.autograd.Function):
         else:
             save(ctx, *logits, *kept.values())
         if call.vocab is not None or call.batch is not None:
-            ctx.checked = checks.mesh_to_check(
-                call.vocab, None if call.plan.reduction == "none" else call.batch
-            )
+            ctx.checked = checks.mesh_to_check(call.vocab, None if call.plan.per_row else call.batch)
+        if type(value) is tuple:
+            ctx.mark_non_differentiable(*value[len(call.plan.loss.upstream) :])
         return value
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
         plan, saved = ctx.call.plan, ctx.saved_tensors
-        if plan.mode.untraced and not ctx.checked:
+        if len(upstream) > 1:
+            upstream = upstream[: len(plan.loss.upstream)]
+        if plan.mode.untraced and not ctx.checked and not plan.has_picks:
             if (grads := plan.gradient.run_if_known(saved + upstream)) is not None:
                 return *grads, None, None
             plan.gradient.learn(saved, upstream, ctx.kept_names + plan.loss.upstream)
@@ -59,16 +61,28 @@ def _forward(
     results, kept, coverage = read_rows(call, logits, per_call)
     if "totals" in results:
         results = {**results, **average_over_batch(call, results["totals"], {**plan.params, **per_call})}
+    if call.coverages is not None:
+        if plan.raises_on_data:
+            call.coverages.append(coverage)
+        return (*outputs_of(plan, results), results["row_status"]), kept
     if plan.raises_on_data:
         faults.raise_any(call, results, coverage, {**plan.params, **per_call})
     if "divisor" in results:
         kept["divisor"] = results["divisor"]
-    if plan.reduction != "none":
+    if not plan.per_row:
         return results["loss"], kept
-    if len(plan.loss.upstream) == 1:
-        return results["values"], kept
-    # Detached, since autograd forbids changing in place a view that a Function returns.
-    return tuple([values.detach() for values in results["values"].unbind()]), kept
+    return results["values"] if len(plan.loss.values) == 1 else outputs_of(plan, results), kept
+
+
+def gradient_of(
+    plan: LossPlan, request: backend.Map, logits: backend.Tensors, params: backend.Params
+) -> list[torch.Tensor | None]:
+    """The gradients of the logits. `params` are all that the map takes."""
+    return (
+        picks.gradient(plan, request, logits, params)
+        if plan.has_picks
+        else backend.run(request, logits, params)
+    )
 
 
 def _backward(ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor) -> tuple[Any, ...]:
@@ -79,4 +93,4 @@ def _backward(ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor) -> tuple[
         params[name] = saved[count + index]
     for index, name in enumerate(plan.loss.upstream):
         params[name] = per_row(upstream[index], plan.dtype)
-    return *backend.run(plan.gradient.request, tuple(saved[:count]), params), None, None
+    return *gradient_of(plan, plan.gradient.request, tuple(saved[:count]), params), None, None

@@ -3,28 +3,38 @@
 import math
 from typing import Any, NamedTuple
 
+from vcollect._ops.schedules import Scheduled
+
 
 class Loss(NamedTuple):
-    """A loss, with its options checked."""
+    """A loss, or a set of statistics, with its options checked."""
 
     passes: tuple[str, ...]
     """The reductions that read the logits, in turn. The last gives the values, and its map `gradient` is the
     backward. What an earlier one saves is the parameter "<its name>_saved" of all that follow."""
     params: dict[str, Any]
-    """The numbers that its passes take, apart from those that every loss gets."""
+    """What its passes take, apart from what every loss gets."""
     options: dict[str, Any]
     """What the user chose, by name. All ranks have to agree on it."""
-    upstream: tuple[str, ...] = ("grad_loss",)
-    """For each of its values, the parameter that takes the gradient of that."""
+    labels_name: str | None = None
+    """What the user calls the labels, if it has any."""
+    values: tuple[str, ...] = ("loss",)
+    """All that the last pass gives for each row."""
+    outputs: tuple[str, ...] = ("loss",)
+    """Those that the call returns. Each has a gradient, but for "argmax", which comes last."""
+    takes_picks: bool = False
+    """Whether the labels may have one more dimension, of K ids for each row."""
+    p_index: int = 0
+    """Which of the logits are p in KL(p || q)."""
     transform: str | None = None
     """What the kernels apply to the logits as they load them."""
 
     @property
-    def has_labels(self) -> bool:
-        """Whether labels say which rows count. If not, a mask may."""
-        return "ignore_index" in self.params
+    def upstream(self) -> tuple[str, ...]:
+        """The parameters that take the gradients of the outputs."""
+        return tuple([f"grad_{name}" for name in self.outputs if name != "argmax"])
 
 
-def temperature_params(temperature: float) -> dict[str, float]:
+def temperature_params(temperature: Scheduled, prefix: str = "") -> dict[str, Scheduled]:
     """The `Temperature` of kernels/passes/loss.h."""
-    return {"rate": math.log2(math.e) / temperature, "inverse_temperature": 1 / temperature}
+    return {f"{prefix}rate": math.log2(math.e) / temperature, f"{prefix}inverse_temperature": 1 / temperature}

@@ -1,6 +1,6 @@
 """Checks the arguments that every loss takes, and plans its passes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,11 @@ from vcollect._ops.losses.backward import Gradient
 from vcollect._ops.losses.loss import Loss
 from vcollect._ops.losses.row_arguments import Denominator
 from vcollect._ranks import checks
-from vcollect._ranks.columns import Columns, columns_of
+from vcollect._ranks.columns import Columns, Coverage, columns_of
 from vcollect._ranks.sharding import Placement, gradient_scale
 
 REDUCTIONS = ("mean", "sum", "none")
+_MOST_CLASSES = 2**24  # as many as a float32 can number
 
 
 class Read(NamedTuple):
@@ -37,6 +38,10 @@ class LossPlan(NamedTuple):
     gradient_scale: int
     is_padded: bool
     """Whether any logits have more than `columns.width` columns."""
+    has_picks: bool
+    """Whether the labels are K ids for each row."""
+    per_row: bool
+    """Whether the passes give each row's outputs, and leave any reduction to `formula.reduce`."""
     params: dict[str, Any]
     """Those that are the same for every call."""
     reads: tuple[Read, ...] = ()
@@ -53,6 +58,8 @@ class Call(NamedTuple):
     plan: LossPlan
     vocab: ProcessGroup | None
     batch: ProcessGroup | None
+    coverages: list[Coverage | None] | None = None
+    """Given if `formula.finish` follows the passes. They leave it what it needs to explain a fault."""
 
 
 def by_name(logits: Sequence[torch.Tensor | None], names: Sequence[str]) -> dict[str, Any]:
@@ -68,6 +75,7 @@ def plan_for_logits(
     mask: torch.Tensor | None,
     denominator_tensor: torch.Tensor | None,
     logit_names: tuple[str, ...],
+    has_formula: bool,
     reduction: str,
     denominator_number: float | None,
     placement: Placement,
@@ -83,27 +91,28 @@ def plan_for_logits(
     dtype = backend.state_dtype(*[x.dtype for x in logits])
     denominator = denominator_number if denominator_tensor is None else denominator_tensor
     shapes = {name: x.shape for name, x in named.items()}
-    plan = check(
-        describe(dtype, *options), shapes, first, dtype, labels, mask, reduction, denominator, placement
-    )
+    loss, per_row = describe(dtype, *options), has_formula or reduction == "none"
+    plan = check(loss, shapes, first, dtype, labels, mask, reduction, denominator, placement, per_row)
 
     raises, recorded = raises_on_data(first, untraced), is_recorded(*logits)
-    if reduction == "none":
+    if per_row:
         results = ["values"]
     elif placement.batch_ranks > 1:
         results = ["totals"]
     else:
         results = ["loss", "divisor"] if raises or recorded else ["loss"]
-    results += ["saved"] * recorded + ["row_status"] * raises
+    results += ["saved"] * (recorded or plan.has_picks) + ["row_status"] * (raises or has_formula)
     inputs = without_padding(logits, plan) if untraced else None
-    reads = plan_reads(plan, first.ndim, inputs, tuple(results), placement)
+    reads = plan_reads(plan, first.ndim, inputs, tuple(results))
     plan = plan._replace(reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded))
     if not recorded:
         return plan
     needed = [x.requires_grad for x in logits]
     request = gradient_request(plan, [x.dtype for x in logits], first.ndim, needed)
-    value_as = first.shape[:-1] if reduction == "none" else (), dtype, first.device
-    return plan._replace(gradient=Gradient(request, {**plan.params, "needs_grad_p": needed[0]}, value_as))
+    value_as = first.shape[:-1] if per_row else (), dtype, first.device
+    return plan._replace(
+        gradient=Gradient(request, {**plan.params, "needs_grad_p": needed[loss.p_index]}, value_as)
+    )
 
 
 def gradient_request(
@@ -121,13 +130,13 @@ def gradient_request(
 
 
 def plan_reads(
-    plan: LossPlan, ndim: int, inputs: backend.Tensors | None, results: tuple[str, ...], placement: Placement
+    plan: LossPlan, ndim: int, inputs: backend.Tensors | None, results: tuple[str, ...]
 ) -> tuple[Read, ...]:
     """The passes that give `results` from logits of `ndim` dimensions. `backend.plan` describes `inputs`."""
     loss, reads = plan.loss, []
     for name in loss.passes:
         wanted = results if name == loss.passes[-1] else ("saved",)
-        local = ("state",) if placement.vocab_ranks > 1 else wanted
+        local = ("state",) if plan.params["vocab_ranks"] > 1 else wanted
         request = backend.Reduction(name, (ndim - 1,), local, None, loss.transform)
         reads.append(Read(backend.plan(request, inputs, plan.params), wanted))
     return tuple(reads)
@@ -143,13 +152,19 @@ def check(
     reduction: str,
     denominator: Denominator,
     placement: Placement,
+    per_row: bool,
 ) -> LossPlan:
     """A plan with no reads yet. `shapes` are those of the logits, and `like` is on their device."""
     arguments.choice("reduction", reduction, REDUCTIONS)
     shape, columns = _check_shapes(shapes, placement)
-    if loss.has_labels:
-        row_arguments.check_labels(labels, shape, like)
-    elif mask is not None:
+    has_picks = False
+    if loss.labels_name is not None:
+        has_picks = row_arguments.check_labels(loss.labels_name, labels, shape, like, loss.takes_picks)
+    if (has_picks or "argmax" in loss.outputs) and (
+        columns.vocab_size or columns.start + columns.width
+    ) > _MOST_CLASSES:
+        raise ValueError(f"argmax and several ids for each row take at most {_MOST_CLASSES} classes")
+    if mask is not None:
         row_arguments.check_per_row("mask", mask, shape, like)
     row_arguments.check_denominator(denominator, reduction, like, dtype)
     # What is not here, a call gives or its forward pass finds.
@@ -158,20 +173,25 @@ def check(
         "shard_width": columns.width,
         "vocab_ranks": placement.vocab_ranks,
         "by_row_count": reduction == "mean" and denominator is None,
-        "has_mask": mask is not None,
-        "mask_is_bool": mask is not None and mask.dtype is torch.bool,
-        **loss.params,
+        "has_mask": mask is not None or has_picks,
+        "mask_is_bool": mask is not None and mask.dtype is torch.bool and not has_picks,
+        **{name: x.to(dtype) if isinstance(x, torch.Tensor) else x for name, x in loss.params.items()},
     }
-    if placement.vocab_ranks == 1 or columns.vocab_size is not None or not params.get("label_smoothing"):
+    is_smoothed = isinstance(smoothing := params.get("label_smoothing"), torch.Tensor) or smoothing
+    if placement.vocab_ranks == 1 or columns.vocab_size is not None or not is_smoothed:
         params["classes"] = columns.vocab_size or columns.width
-    if denominator is None:
+    if denominator is None or per_row:
         params["denominator"] = 1.0
-    if mask is None:
+    if labels is None:
+        params["labels"] = None
+    if mask is None and not has_picks:
         params["mask"] = None
-    if reduction == "none":
+    if per_row:
         params["divisor"] = None
     is_padded = any([each[-1] != columns.width for each in shapes.values()])  # noqa: C419 (for torch.compile)
-    return LossPlan(loss, reduction, dtype, columns, gradient_scale(placement), is_padded, params)
+    return LossPlan(
+        loss, reduction, dtype, columns, gradient_scale(placement), is_padded, has_picks, per_row, params
+    )
 
 
 def _check_shapes(shapes: Mapping[str, torch.Size], placement: Placement) -> tuple[torch.Size, Columns]:
@@ -199,14 +219,14 @@ def without_padding(logits: backend.Tensors, plan: LossPlan) -> backend.Tensors:
 
 def facts(
     plan: LossPlan,
-    floats: Iterable[torch.Tensor | None],
+    named: Mapping[str, torch.Tensor | None],
     labels: torch.Tensor | None,
     mask: torch.Tensor | None,
     denominator: Denominator,
     placement: Placement,
 ) -> list[checks.Facts]:
-    """What the ranks of `vocab`, and of `batch`, have to agree on. The first of `floats` has the rows."""
-    floats = list(floats)
+    """What the ranks of `vocab`, and of `batch`, have to agree on. The first of `named` has the rows."""
+    floats = list(named.values())
     assert floats[0] is not None
     per_call = row_arguments.for_kernels(labels, mask, denominator, floats[0], plan.dtype)
     given = None if denominator is None else torch.as_tensor(per_call["denominator"], dtype=plan.dtype).item()
@@ -220,5 +240,5 @@ def facts(
         "grad_sync": placement.grad_sync,
         "which gradients are needed": [x is not None and is_recorded(x) for x in floats],
     }
-    per_row = {"target": per_call["labels"]} if plan.loss.has_labels else {"mask": per_call.get("mask")}
+    per_row = {plan.loss.labels_name or "ids": per_call.get("labels"), "mask": per_call.get("mask")}
     return [{**common, "the shape of the rows": tuple(floats[0].shape[:-1]), **per_row}, common]

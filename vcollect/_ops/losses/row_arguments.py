@@ -11,16 +11,33 @@ from vcollect._ops import arguments
 Denominator = float | torch.Tensor | None
 
 
-def check_labels(labels: torch.Tensor | None, shape: torch.Size, like: torch.Tensor) -> None:
-    """`shape` is that of the logits, and `like` is on their device."""
-    arguments.tensor("target", labels)
+def as_label(ignore_index: int) -> int:
+    """One that no int64 can equal becomes the lowest int64."""
+    return ignore_index if torch.compiler.is_compiling() or -(2**63) <= ignore_index < 2**63 else -(2**63)
+
+
+def check_labels(
+    name: str, labels: torch.Tensor | None, shape: torch.Size, like: torch.Tensor, takes_picks: bool = False
+) -> bool:
+    """Returns whether they are K ids for each row. `check_per_row` describes the rest."""
+    arguments.tensor(name, labels)
     assert labels is not None
     if labels.is_floating_point() or labels.is_complex() or labels.dtype is torch.bool:
-        raise TypeError(f"target has dtype {labels.dtype}; expected integer class ids")
-    check_per_row("target", labels, shape, like)
+        raise TypeError(f"{name} has dtype {labels.dtype}; expected integer class ids")
+    if not takes_picks or labels.ndim != len(shape):
+        check_per_row(name, labels, shape, like)
+        return False
+    arguments.same_device(name, labels, "the logits", like)
+    if labels.shape[:-1] != shape[:-1] or not labels.shape[-1]:
+        raise ValueError(
+            f"{name} has shape {tuple(labels.shape)}; expected {tuple(shape[:-1])}, that of the logits "
+            "without their last dimension, and then at least one id"
+        )
+    return True
 
 
 def check_per_row(name: str, value: torch.Tensor, shape: torch.Size, like: torch.Tensor) -> None:
+    """`shape` is that of the logits, and `like` is on their device."""
     arguments.tensor(name, value)
     arguments.same_device(name, value, "the logits", like)
     if value.shape != shape[:-1]:

@@ -71,6 +71,8 @@ def reduce_rows(variant: Variant, pack: int, *, unaligned: bool = False, merges:
     batch = 3 if compute_bound else _row_batch(variant, pack)
     if len(sizes) == 1:
         threads, resident_blocks = BLOCK, 5 if sizes == [4] else 4
+    elif _has_two_states(variant):
+        threads, resident_blocks = BLOCK // 2, 5
     elif len(sizes) == 2:
         is_heavy = compute_bound or pack == 1 or (unaligned and sizes[0] != sizes[1])
         threads, resident_blocks = BLOCK // 2, 6 if is_heavy else 7
@@ -94,7 +96,7 @@ def reduce_rows(variant: Variant, pack: int, *, unaligned: bool = False, merges:
 
 def map_rows(variant: Variant, pack: int, *, unaligned: bool = False) -> Kernel:
     sizes = variant.itemsizes[: len(variant.input_types)]
-    is_heavy = len(sizes) > 2 or (unaligned and len(set(sizes)) > 1)
+    is_heavy = len(sizes) > 2 or _has_two_states(variant) or (unaligned and len(set(sizes)) > 1)
     resident_blocks = 4 if len(sizes) == 1 else 2 if is_heavy else 3
     batch = _row_batch(variant, pack)
     return Kernel(variant, "rows", BLOCK, resident_blocks, pack, unaligned, batch, _MAP_SLICE)
@@ -114,14 +116,15 @@ def map_columns(variant: Variant, pack: int) -> Kernel:
 def tiles(variant: Variant, pack: int) -> Kernel:
     """`threads` is the most that a tile can have."""
     # Losses, and a gradient with three upstreams, need more registers than the rest.
-    is_lean = pack == 1 and not variant.spec.saved_fields and variant.name != "token_stats.gradient"
+    is_lean = pack == 1 and not variant.spec.saved_fields and variant.name != "logit_stats.gradient"
     resident_blocks = 3 if len(variant.input_types) > 1 else 6 if is_lean else 5
     elements = _MAP_SLICE if variant.spec.outputs else _reduce_slice(variant)
     return Kernel(variant, "tiles", BLOCK, resident_blocks, pack, slice=elements)
 
 
-def merge_states(name: str) -> Kernel:
-    return Kernel(variants.merging_variant(name), "states", BLOCK, merge_loads=8)
+def merge_states(name: str, scheduled: bool = False) -> Kernel:
+    variant = variants.merging_variant(name)._replace(scheduled=scheduled)
+    return Kernel(variant, "states", BLOCK, merge_loads=8)
 
 
 def all_of(variant: Variant) -> Iterator[Kernel]:
@@ -150,10 +153,10 @@ def unit(kernel: Kernel) -> Unit:
     """The source of a kernel."""
     variant, (header, plan) = kernel.variant, _TRAVERSALS[kernel.traversal]
     action = "merge" if kernel.traversal == "states" else "map" if variant.spec.outputs else "reduce"
-    name = f"{variant.name}-merge" if action == "merge" else _name(kernel)
+    name = variant.merge_label if action == "merge" else _name(kernel)
     blocks = kernel.resident_blocks
-    if blocks and variant.transform:
-        blocks = 2 * blocks // 3  # for the registers that the transform needs
+    if blocks and (variant.transform or variant.scheduled):
+        blocks = 2 * blocks // 3  # for the registers that the transform or the options need
     bounds = ", ".join(str(bound) for bound in (kernel.threads, blocks) if bound)
     constants = {
         "kThreads": kernel.threads,
@@ -185,6 +188,11 @@ def _name(kernel: Kernel) -> str:
         "split": kernel.merge_loads > 0,
     }
     return "-".join([kernel.variant.label, kernel.traversal, *[name for name in traits if traits[name]]])
+
+
+def _has_two_states(variant: Variant) -> bool:
+    """That of the student's statistics and that of a KL, which take more registers than any other pass."""
+    return variant.name.startswith("teacher_stats")
 
 
 def _row_batch(variant: Variant, pack: int) -> int:

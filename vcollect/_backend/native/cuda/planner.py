@@ -128,7 +128,7 @@ def _then_merge(work: Work, traversal: Step, splits: int) -> Schedule:
 
 
 def _merge(work: Work, parts: int) -> tuple[Step, SumTree]:
-    kernel, rows = kernels.merge_states(work.variant.name), work.layout.rows
+    kernel, rows = kernels.merge_states(work.variant.name, work.variant.scheduled), work.layout.rows
     log2_team = grids.log2_merge_team(parts, rows, kernel.threads)
     rows_per_block = kernel.threads >> log2_team
     blocks = ceil_div(rows, rows_per_block)

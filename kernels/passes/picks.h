@@ -1,0 +1,65 @@
+// Maps over the K logits that a row's ids pick, once logit_stats.h has read the whole row.
+#pragma once
+
+#include "passes/logit_stats.h"
+
+namespace vc {
+
+struct PickedLogProbsParams {
+  Temperature temperature;
+  const float* saved;
+};
+
+struct PickedLogProbs : PickedLogProbsParams {
+  using Inputs = Types<f32>;
+  using Outputs = Types<f32>;
+  struct Row : MaskedRow {
+    Real max, log_sum;
+  };
+
+  VC_INLINE Row row(RowIndex index) const {
+    const auto stats = fetch_fields<LogitStatsSaved>(saved, index);
+    const MaskedRow masked{was_skipped<LogitStatsSaved>(true, saved, index), stats.row_status};
+    return {masked, stats.softmax.max, stats.softmax.log_sum()};
+  }
+
+  template <int N>
+  VC_INLINE void apply(const Row& row, const Real (&logits)[1][N], Real (&logprob)[1][N]) const {
+    VC_EACH(i, N)
+      logprob[0][i] = (logits[0][i] - row.max) * temperature.inverse_temperature.get() - row.log_sum;
+  }
+};
+
+struct PickedGradientParams {
+  Temperature temperature;
+  const float* saved;
+  const float* columns;        // [rows, picks], which is the second input too
+  const float* grad_logprobs;  // [rows, picks]
+  int64_t picks;
+};
+
+// The one-hot term of the gradient of each picked logit. The inputs are that logit and its column. Ids may
+// repeat, so it sums over all the picks of that column, in their order: each of them gets the same bits.
+struct PickedGradient : PickedGradientParams {
+  using Inputs = Types<f32, f32>;
+  using Outputs = Types<f32>;
+  struct Row : MaskedRow {
+    int64_t first;
+  };
+
+  VC_INLINE Row row(RowIndex index) const {
+    return {{was_skipped<LogitStatsSaved>(true, saved, index), Real{}}, first_row(index) * picks};
+  }
+
+  template <int N>
+  VC_INLINE void apply(const Row& row, const Real (&x)[2][N], Real (&grad)[1][N]) const {
+    VC_EACH(i, N) grad[0][i] = Real{};
+    for (int64_t pick = row.first; pick < row.first + picks; ++pick) {
+      const Real term = splat(grad_logprobs[pick]);
+      VC_EACH(i, N) grad[0][i] += select(x[1][i] == columns[pick], term, Real{});
+    }
+    VC_EACH(i, N) grad[0][i] *= temperature.inverse_temperature.get();
+  }
+};
+
+}  // namespace vc

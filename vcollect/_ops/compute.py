@@ -1,0 +1,141 @@
+"""The one way in for every loss over logits, whether those are dense, linear or DTensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vcollect._ops import dtensors, planning, schedules
+from vcollect._ops.autograd import apply
+from vcollect._ops.dtensor_logits import has_dtensor, split_logits
+from vcollect._ops.linear import function as linear
+from vcollect._ops.linear import plan as linear_plan
+from vcollect._ops.linear.logits import LinearLogits, Logits, data_of
+from vcollect._ops.losses import Denominator, Formula, Loss, row_arguments
+from vcollect._ops.losses import formula as formulas
+from vcollect._ops.losses.function import LossFunction, without_gradient
+from vcollect._ops.losses.plan import Call, by_name, facts, plan_for_logits
+from vcollect._ranks import checks
+from vcollect._ranks.sharding import UNSPLIT, Sharding, resolve
+
+
+def compute(
+    name: str,
+    describe: Callable[..., Loss],
+    options: tuple[Any, ...],
+    logits: tuple[Any, ...],
+    logit_names: tuple[str, ...],
+    *,
+    labels: torch.Tensor | None = None,
+    labels_name: str = "target",
+    mask: torch.Tensor | None = None,
+    reduction: str = "none",
+    denominator: Denominator = None,
+    sharding: Sharding | None = None,
+    formula: Formula | None = None,
+) -> Any:
+    """The value of a loss, the tuple of its outputs, or the result of a formula over those, with autograd.
+
+    `describe(dtype, *options)` checks the loss's own options. `logits` are in the order of its kernels, and
+    `logit_names` are what the user calls them.
+    """
+    if has_dtensor(*logits):
+        run = functools.partial(
+            compute, name, describe, options, logit_names=logit_names, reduction=reduction
+        )
+        rows = labels_name, labels, mask, denominator, formula
+        return _on_dtensors(run, logits, logit_names, reduction, sharding, *rows)
+    mesh, placement = UNSPLIT if sharding is None else resolve(sharding)
+    like, as_tensor, number, reusable = logits[0], None, None, True
+    if is_linear := isinstance(like, LinearLogits) or isinstance(logits[-1], LinearLogits):
+        like = data_of(logits[logit_names.index(min(logit_names))])
+    if denominator is not None:
+        denominator = row_arguments.as_number_if_possible(denominator, like)
+        as_tensor, number = row_arguments.for_plan(denominator)
+    if (schedules.has_tensor(options) or torch.compiler.is_compiling()) and isinstance(like, torch.Tensor):
+        options = tuple([schedules.placed(option, like) for option in options])
+        reusable = not schedules.has_tensor(options)
+    options = logit_names, formula is not None, reduction, number, placement, describe, *options
+    if is_linear:
+        make, (tensors, settings) = linear_plan.make, linear_plan.take_apart(logits)
+        tensors, options = (*tensors, labels, mask, as_tensor), (settings, *options)
+    else:
+        make, tensors = (
+            plan_for_logits,
+            (like, logits[1] if len(logits) > 1 else None, labels, mask, as_tensor),
+        )  # type: ignore[assignment]
+
+    plan: Any
+    if sharding is None and formula is None:
+        plan = planning.find(make, tensors, options, reusable)
+    else:
+        named = by_name(logits, logit_names)
+
+        def find() -> Any:
+            found = planning.find(make, tensors, options, reusable)
+            if formula is not None:
+                if formula.check is not None:
+                    formula.check(
+                        found.loss if is_linear else found, labels, mask, *formula.row_args.values()
+                    )
+                formulas.check_row_args(formula, like)
+            return found
+
+        agreed, more = linear_plan.facts if is_linear else facts, (labels, mask, denominator, placement)
+        plan = checks.validate(name, mesh, like, find, lambda found: agreed(found, named, *more))  # type: ignore[operator]
+        _expect_shards(named, mesh[0])
+
+    if is_linear:
+        params = row_arguments.for_kernels(labels, mask, denominator, like, plan.loss.dtype)
+        return linear.compute(Call(name, plan.loss, *mesh, []), plan.chunks, logits, params, formula)
+    params = row_arguments.for_kernels(labels, mask, denominator, like, plan.dtype)
+    if formula is None:
+        return apply(LossFunction, logits, (Call(name, plan, *mesh), params), without_gradient, plan.mode)
+    call = Call(name, plan, *mesh, [])
+    outputs = apply(LossFunction, logits, (call, params), without_gradient, plan.mode)
+    return formulas.finish(call, formula, outputs, params)
+
+
+def _expect_shards(named: dict[str, Logits], vocab: Any) -> None:
+    for name, x in named.items():
+        if isinstance(x, LinearLogits):
+            checks.expect_shards(f"{linear_plan.prefix_of(name)}weight", x.weight, (0,), vocab)
+        elif name != "the class weights":
+            checks.expect_shards(name, x, (-1,), vocab)
+
+
+def _on_dtensors(
+    run: Callable[..., Any],
+    logits: tuple[Any, ...],
+    logit_names: tuple[str, ...],
+    reduction: str,
+    sharding: Sharding | None,
+    labels_name: str,
+    labels: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    denominator: Denominator,
+    formula: Formula | None,
+) -> Any:
+    named = by_name(logits, logit_names)
+    split = split_logits(named, sharding, reduction)
+    local = dict(zip(named, split.locals, strict=True))
+    labels, mask = split.local_rows(labels_name, labels), split.local_rows("mask", mask)
+    if formula is not None:
+        row_args = {
+            name: split.local_rows(name, x) if formulas.has_rows(x) else dtensors.whole(x)
+            for name, x in formula.row_args.items()
+        }
+        formula = formula._replace(row_args=row_args)
+    result = run(
+        tuple([local[each] for each in logit_names]),
+        labels=labels,
+        mask=mask,
+        denominator=dtensors.whole(denominator),
+        sharding=split.sharding,
+        formula=formula,
+    )
+    wrap = split.per_row if reduction == "none" else split.replicated
+    if not isinstance(result, tuple):
+        return wrap(result)
+    return wrap(result[0]), *[split.per_row(each) for each in result[1:]]

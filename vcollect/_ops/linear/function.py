@@ -1,0 +1,128 @@
+"""A loss over `LinearLogits` as autograd sees it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from vcollect import _backend as backend
+from vcollect._ops.autograd import apply, first_order, save
+from vcollect._ops.linear import operators, passes
+from vcollect._ops.linear.chunked_formula import ChunkedFormula
+from vcollect._ops.linear.chunks import Inputs
+from vcollect._ops.linear.logits import Logits
+from vcollect._ops.linear.plan import EARLY, PER_ROW, ChunkPlan, tensors_of
+from vcollect._ops.losses import formula as formulas
+from vcollect._ops.losses.formula import Formula, RowLosses
+from vcollect._ops.losses.plan import Call
+from vcollect._ranks import checks
+
+
+def compute(
+    call: Call, plan: ChunkPlan, logits: Sequence[Logits], params: backend.Params, formula: Formula | None
+) -> Any:
+    """`params` are those of `row_arguments.for_kernels`."""
+    inputs = [x for each in logits for x in tensors_of(each)]
+    inputs = [x if x is None or plan.needs[index] else x.detach() for index, x in enumerate(inputs)]
+    per_row = {name: params[name] for name in ("labels", "mask") if name in params}
+    if plan.when != EARLY:
+        outputs = apply(_PerRowOutputs, inputs, (call, plan, per_row), _without_gradient)
+        return formulas.finish(call, formula, outputs, params)
+
+    data = [None if x is None else x.detach() for x in inputs]
+    if formula is None:
+        found = operators.forward(call, plan, data, per_row)
+        rows = RowLosses(found["loss"], None)
+    else:
+        chunked = ChunkedFormula(formula, len(call.plan.loss.upstream))
+        found = passes.forward(call, plan, data, per_row, chunked.upstream_of)
+        rows = formulas.agreed(call, data[0], chunked.result)
+    # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
+    loss, divisor = formulas.reduce(call, rows.losses, found["row_status"], params, formula)
+    trained = [index for index, needed in enumerate(plan.needs) if needed]
+    totals = [found[f"total{index}"] for index in trained]
+    loss = apply(_ScaledTotals, [loss, *[inputs[index] for index in trained]], (call, divisor, totals))
+    return formulas.with_metrics(loss, rows)
+
+
+def _scaled(total: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """total * factor in `dtype`, in one pass and with no wide copy. The factor is 0-d, or one a row."""
+    flat = total.reshape(-1) if factor.ndim == 0 else total
+    request = backend.Map("scale.forward", (flat.ndim - 1,), (dtype,))
+    (scaled,) = backend.run(request, (flat,), {"factor": factor.to(backend.state_dtype(total.dtype))})
+    return scaled.view(total.shape)
+
+
+class _ScaledTotals(torch.autograd.Function):
+    """Passes a reduced loss on, and gives the inputs the gradients that forward has formed, undivided."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        inputs, (call, divisor, totals) = arguments[:-3], arguments[-3:]
+        save(ctx, divisor, *totals, *inputs)  # the inputs, so that a second derivative raises
+        ctx.name, ctx.checked = call.name, checks.mesh_to_check(call.vocab, call.batch)
+        return loss.clone()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[Any, ...]:
+        checks.same_upstream(ctx.name, ctx.checked, upstream)
+        count, factor = len(saved) // 2, upstream / saved[0]
+        grads = [_scaled(saved[1 + index], factor, saved[1 + count + index].dtype) for index in range(count)]
+        return upstream if ctx.needs_input_grad[0] else None, *grads, None, None, None
+
+
+def _outputs(call: Call, found: passes.Found) -> tuple[torch.Tensor, ...]:
+    return tuple([found[name] for name in (*call.plan.loss.outputs, "row_status")])
+
+
+def _without_gradient(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    call, plan, per_row = arguments[-3:]
+    return _outputs(call, operators.forward(call, plan, arguments[:-3], per_row))
+
+
+class _PerRowOutputs(torch.autograd.Function):
+    """Its arguments are the `Inputs`, the `Call`, the `ChunkPlan`, and the labels and mask by name."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        inputs: Inputs = arguments[:-3]
+        call, plan, per_row = arguments[-3:]
+        found, loss = operators.forward(call, plan, inputs, per_row), call.plan.loss
+        kept = {name: x for name, x in found.items() if name not in loss.outputs}
+        if plan.when == PER_ROW and len(loss.upstream) == 1:
+            # Backward does not read a frozen input, whose owner may release it after forward.
+            inputs = [x if plan.needs[index] else None for index, x in enumerate(inputs)]
+        elif "labels" in per_row:
+            kept["labels"] = per_row["labels"]
+        # Tensors stay out of ctx, where autograd would neither free them nor notice a change.
+        save(ctx, *inputs, *kept.values())
+        ctx.call, ctx.plan, ctx.kept_names = call, plan, tuple(kept)
+        ctx.checked = checks.mesh_to_check(call.vocab, None)
+        outputs = _outputs(call, found)
+        ctx.mark_non_differentiable(*outputs[len(loss.upstream) :])
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, saved: Sequence[Any], *upstream: Any) -> tuple[Any, ...]:
+        call, plan, names = ctx.call, ctx.plan, ctx.call.plan.loss.upstream
+        inputs, upstream = saved[: len(plan.needs)], upstream[: len(names)]
+        kept = dict(zip(ctx.kept_names, saved[len(plan.needs) :], strict=True))
+        checks.same_upstream(call.name, ctx.checked, *upstream)
+        row_status, given = kept["row_status"], [x is not None for x in upstream]
+        if not any(given):
+            return (None,) * (len(inputs) + 3)
+        if plan.when == PER_ROW and not any(given[1:]):
+            index = plan.needs.index(True)
+            factor = upstream[0].masked_fill(row_status == 0, 0)
+            grads = [_scaled(kept[f"total{index}"], factor, inputs[index].dtype)]
+        else:
+            params = {name: x for name, x in kept.items() if not name.startswith("total")}
+            for name, x in zip(names, upstream, strict=True):
+                shape = kept["labels"].shape if name == "grad_logprob" else row_status.shape
+                params[name] = row_status.new_zeros(()).expand(shape) if x is None else x.to(row_status.dtype)
+            grads = operators.backward(call, plan, inputs, params)
+        return *[grads.pop(0) if needed else None for needed in plan.needs], None, None, None
