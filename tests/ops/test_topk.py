@@ -20,10 +20,9 @@ from harness import (
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import vcollect as vc
+from vcollect import LinearLogits, topk
 from vcollect._backend import selection
 from vcollect._backend.plain import topk as twin
-from vcollect._ops.linear.logits import LinearLogits
-from vcollect._ops.topk import topk
 
 MAX_NATIVE_K = 1024
 
