@@ -24,7 +24,7 @@ class LayerSplit:
     """What `dtensor_logits.split_logits` returns if any of the logits is linear."""
 
     def __init__(self, logits: dict[str, Any], sharding: Sharding | None, reduction: str) -> None:
-        inputs = [tensors_of(name, x, is_student=not i) for i, (name, x) in enumerate(logits.items())]
+        inputs = [tensors_of(name, x) for name, x in logits.items()]
         self._groups = _groups_to_check(inputs, sharding)
         with dtensors.agreed(self._groups):
             self._layout = layout = Layout(inputs, sharding, reduction)

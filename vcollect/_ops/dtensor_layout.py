@@ -16,7 +16,9 @@ from vcollect._ranks.sharding import Sharding, mesh_of, range_of
 
 from . import arguments, dtensors
 from .arguments import is_dtensor
+from .autograd import is_recorded
 from .dtensors import Dims
+from .linear.layers import prefix_of
 from .linear.logits import LinearLogits
 
 Ranks = list[int]
@@ -71,10 +73,10 @@ class Tensors(NamedTuple):
         return {self.rows_name: self.rows, **self.parameters}
 
 
-def tensors_of(name: str, logits: Any, *, is_student: bool) -> Tensors:
+def tensors_of(name: str, logits: Any) -> Tensors:
     if not isinstance(logits, LinearLogits):
         return Tensors(name, logits, {})
-    prefix = "" if is_student else f"{name}."
+    prefix = prefix_of(name)
     parameters = {f"{prefix}weight": logits.weight}
     if logits.bias is not None:
         parameters[f"{prefix}bias"] = logits.bias
@@ -104,6 +106,7 @@ class Layout:
         self.anchor: Any = anchors[0].rows if anchors else None
         self._anchor_name = anchors[0].rows_name if anchors else ""
         self._batch = ranks_of(batch)
+        self._states_any = len(anchors) > 0 or given.vocab is not None or given.batch is not None
         self.vocab_is_stated = vocab is not None
         if vocab is None:
             vocab = self._vocab_of_anchor(inputs)
@@ -115,7 +118,7 @@ class Layout:
         for each in inputs:
             self._check_rows(each, is_student=each is inputs[0])
             for name, x in each.parameters.items():
-                self._check_parameter(name, x)
+                self._check_parameter(name, x, is_trained=each is inputs[0] and is_recorded(x))
         self.averages = given.grad_sync == "mean"
         self.sharding = self._with_batch(self._with_vocab(given, vocab, inputs), reduction)
 
@@ -209,21 +212,27 @@ class Layout:
                 f"If it is whole, pass {self._anchor_name}.full_tensor()"
             )
 
-    def _check_parameter(self, name: str, x: Any) -> None:
+    def _check_parameter(self, name: str, x: Any, *, is_trained: bool) -> None:
+        if not is_dtensor(x):
+            return
+        # A split over one rank counts here, so that a call which passes on few ranks passes on many.
+        is_split = not all(placement.is_replicate() for placement in x.placements)
+        if is_split and not self._states_any:
+            raise TypeError(_unclear(name, x, f"with the placements {x.placements}"))
+        stated = [self.vocab, *[axis.ranks for axis in axes_of(self.anchor)]]
         for axis in axes_of(x):
             self._check_overlap(name, axis)
-            if axis.dim is None or self._in_batch(axis):
+            if self._in_batch(axis):
                 continue
-            if axis.ranks != self.vocab and not any(
-                axis.ranks == each.ranks for each in axes_of(self.anchor)
-            ):
+            if axis.ranks not in stated and axis.dim is not None:
+                raise TypeError(_unclear(name, x, f"that is split over the ranks {axis.ranks}"))
+            if axis.ranks not in stated and is_split and is_trained:
                 raise TypeError(
-                    f"{name} is a DTensor that is split over the ranks {axis.ranks}, and the call does not "
-                    "say why. Under FSDP2, make this call inside the forward of the module that owns it, or "
-                    f'pass {name}, with Sharding(batch=group, grad_sync="mean"). Under tensor parallelism, '
-                    f"pass {name}, with Sharding(vocab={name}.device_mesh{_innermost(x)})"
+                    f"{name} is a DTensor that is replicated over the ranks {axis.ranks}, as under HSDP; "
+                    "expected those among the ranks of sharding.batch, so that its gradient is reduced over "
+                    "them. If they all have the same rows, pass hidden as a DTensor on that mesh"
                 )
-            if axis.ranks != self.vocab or axis.dim != 0:
+            if axis.dim is not None and (axis.ranks != self.vocab or axis.dim != 0):
                 raise ValueError(
                     f"{name} has the placements {x.placements}; expected Shard(0) over the one group that "
                     "splits the classes, as ColwiseParallel gives a linear layer and RowwiseParallel an "
@@ -294,10 +303,14 @@ class Layout:
         return dataclasses.replace(given, batch=axes[0].group, grad_sync=given.grad_sync or "sum")
 
 
-def _innermost(x: Any) -> str:
-    """As code, the index of the last dimension of the mesh of x, which is that of tensor parallelism."""
+def _unclear(name: str, x: Any, how: str) -> str:
     names = x.device_mesh.mesh_dim_names
-    return f"[{names[-1]!r}]" if names and len(names) > 1 else ""
+    innermost = f"[{names[-1]!r}]" if names and len(names) > 1 else ""
+    return (
+        f"{name} is a DTensor {how}, and the call does not say why. Under FSDP2, make this call inside the "
+        f'forward of the module that owns it, or pass {name}, with Sharding(batch=group, grad_sync="mean"). '
+        f"Under tensor parallelism, pass {name}, with Sharding(vocab={name}.device_mesh{innermost})"
+    )
 
 
 def _check_kinds(each: Tensors) -> None:

@@ -73,19 +73,18 @@ class Rows:
 
         Anything but a tensor is returned as it is.
         """
-        with agreed(self._groups):
-            self.check_rows(name, x, trailing=True)
-        return self.cut(x, self._row_dims) if isinstance(x, torch.Tensor) else x
-
-    def check_rows(self, name: str, x: Any, *, trailing: bool) -> None:
-        """With `trailing`, x may have more dimensions after those of the rows."""
         mesh, shape = self._like.device_mesh, self._shape
-        if isinstance(x, torch.Tensor) and (x.shape[: len(shape)] if trailing else x.shape) != shape:
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}; expected {tuple(shape)}, that of all the DTensor's rows"
-            )
-        if is_dtensor(x) and x.device_mesh != mesh:
-            raise ValueError(f"{name} is on the mesh {x.device_mesh}; expected that of the logits, {mesh}")
+        with agreed(self._groups):
+            if isinstance(x, torch.Tensor) and x.shape[: len(shape)] != shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}; expected {tuple(shape)}, "
+                    "that of all the DTensor's rows"
+                )
+            if is_dtensor(x) and x.device_mesh != mesh:
+                raise ValueError(
+                    f"{name} is on the mesh {x.device_mesh}; expected that of the logits, {mesh}"
+                )
+        return self.cut(x, self._row_dims) if isinstance(x, torch.Tensor) else x
 
     def cut(self, x: Any, dims: Dims) -> torch.Tensor:
         """This rank's part of x, a DTensor on the mesh or a whole ordinary tensor, split by `dims`."""
@@ -104,8 +103,7 @@ class Rows:
 class Split(Rows):
     """The DTensor inputs of a loss, as local shards and a `Sharding`.
 
-    `rows` names labels or a mask; an ordinary tensor is taken to be whole. Only the first `batch_dims`
-    dimensions may carry the batch's split; by default, all but the last.
+    Only the first `batch_dims` dimensions may carry the batch's split; by default, all but the last.
     """
 
     def __init__(
@@ -114,7 +112,6 @@ class Split(Rows):
         sharding: Sharding | None,
         reduction: str,
         *,
-        rows: tuple[str, Any] = ("", None),
         batch_dims: int | None = None,
     ) -> None:
         groups = _groups_to_check(*inputs.values(), sharding=sharding)
@@ -125,10 +122,8 @@ class Split(Rows):
             row_dims = [None if dim == first.ndim - 1 else dim for dim in self._dims]
             super().__init__(first, row_dims, first.shape[:-1], groups)
             self._check_shapes(inputs, batch_dims)
-            self.check_rows(*rows, trailing=False)
             self.sharding = self._sharding(name, sharding, reduction)
         self.locals = [x.to_local() for x in inputs.values()]
-        self.rows = self.cut(rows[1], row_dims) if isinstance(rows[1], torch.Tensor) else rows[1]
 
     def _check_shapes(self, inputs: dict[str, Any], batch_dims: int | None) -> None:
         name, first = next(iter(inputs.items()))
