@@ -69,7 +69,8 @@ def test_the_bytes_that_a_rank_receives(device, native_only):
     world, r, n, size = dist.group.WORLD, 5, 3, 6
     x, y = Draw(dist.get_rank(), device).normal(r, size).requires_grad_(), torch.arange(r, device=device)
     hidden, split = torch.ones_like(x, requires_grad=True), {"sharding": vc.Sharding(vocab=world)}
-    columns = 16 * n
+    columns, k = 16 * n, 3
+    ids = torch.arange(k, device=device).expand(r, k)
 
     def gather(per_row, more=0):
         return "gather", per_row * r * n + more
@@ -81,11 +82,26 @@ def test_the_bytes_that_a_rank_receives(device, native_only):
         (lambda: vc.all_merge_states(x, x[:, 0], world)[0], [gather(4 * (size + 2))], []),
         (lambda: vc.kl_div_with_logits(x, -x, **split), [gather(28)], []),
         (lambda: vc.cross_entropy(x, y, **split), [gather(28, columns)], []),
-        (lambda: vc.token_stats(x, y, **split).entropy, [gather(24, columns)], []),
+        (lambda: vc.token_stats(x, y, **split).entropy, [gather(32, columns)], []),
+        (
+            lambda: vc.cross_entropy(x, y, class_weight=x.new_ones(n * size), **split),
+            [gather(32, columns)],
+            [],
+        ),
+        (lambda: vc.logit_stats(x, y, entropy=True, argmax=True, **split).entropy, [gather(32, columns)], []),
+        (lambda: vc.logit_stats(x, y, teacher=-x, **split).kl, [gather(60, columns)], []),
+        (lambda: vc.logit_stats(x, ids, **split).logprob, [gather(36 + 4 * k, columns)], []),
+        (lambda: vc.token_loss(lambda stats: -stats.logprob, x, y, **split), [gather(32, columns)], []),
+        (lambda: vc.topk_kl_div(x, x.new_full((r, k), -2), ids, **split), [gather(36 + 4 * k, columns)], []),
         (
             lambda: vc.linear_cross_entropy(hidden, x, y, **split),
             [gather(28, columns), ("total", 4 * r * size)],
             [],
+        ),
+        (
+            lambda: vc.token_stats(vc.LinearLogits(hidden, x, chunk_size=r), y, **split).logprob,
+            [gather(32, columns)],
+            [("total", 4 * r * size)],
         ),
         (lambda: vc.kl_div(x, x.exp(), **split), [("total", 24)], []),
     ]:
@@ -98,3 +114,7 @@ def test_the_bytes_that_a_rank_receives(device, native_only):
         vc.jsd_with_logits(x, -x, **split).backward()
     assert [name for name, _ in calls] == ["gather"] * 2
     assert sum(size for _, size in calls) == 40 * r * n
+    for log_probs in (False, True):
+        with counting_collectives() as calls:
+            vc.topk(x, k, log_probs=log_probs, **split)
+        assert calls == [gather(8 * k + 8 * log_probs, columns)]
