@@ -17,12 +17,15 @@ from vcollect.compat.megatron import vocab_parallel_cross_entropy
 ROWS, CLASSES = 6, 20
 # The tests of `kl_div_from_host`, which has no gradient and cannot be traced, are in a file of their own.
 ON_THE_DEVICE = [operation for operation in _catalog.OPERATIONS if not operation.from_host]
+# These finish each row in torch's own operators, and so have those operators' limits in backward.
+WITH_A_TORCH_FORMULA = {"token_loss", "linear_token_loss", "topk_kl_div", "weighted_cross_entropy"}
 
 
 class Operation:
     def __init__(self, description):
         self.description, self.names = description, list(description.input_dims)
         self.unsplit = description.bind()
+        self.has_torch_formula = description.name in WITH_A_TORCH_FORMULA
 
     def inputs(self, device="cpu", seed=0):
         """Leaves, of which all that can have a gradient require one."""

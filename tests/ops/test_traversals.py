@@ -9,12 +9,13 @@ import test_kl_div as kl_div
 import test_log_softmax as log_softmax
 import test_logsumexp as logsumexp
 import test_merge_states as merge_states
+import test_properties as properties
 import torch
 import torch.distributed as dist
 from harness import DTYPES, NAN, Draw, assert_value, on_ranks
 
 import vcollect as vc
-from vcollect import _backend
+from vcollect import _backend, _catalog
 from vcollect._ops.losses.backward import Gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
@@ -230,6 +231,28 @@ def test_the_tails_of_the_losses_from_logits(device, native_only, name):
     for (rows, width), dtype, restride in tails():
         case = class_losses.random_case(draw, name, (rows,), width, (dtype, dtype))
         class_losses.check(draw, case, restride=restride)
+
+
+COMPOSED = {
+    "every statistic": _catalog.LogitStats(
+        entropy=True, argmax=True, with_many_ids=True, with_ignored_ids=True, with_teacher=True
+    ),
+    "cross-entropy and KL": _catalog.TokenLoss(kl_temperature=2.0, with_ignored_labels=True),
+    "weights": _catalog.WeightedCrossEntropy(
+        label_smoothing=0.1, z_loss=1e-4, with_token_weight=True, with_class_weight=True
+    ),
+}
+
+
+@pytest.mark.parametrize("operation", COMPOSED.values(), ids=COMPOSED)
+def test_every_traversal_and_tail_of_a_composed_state(device, native_only, operation):
+    shapes = [(3, 128256), (5, 50257), (1, 600001), (70001, 3), (9, 1500)]
+    shapes += [(ROWS if width < 1000 else 2, width) for width in TAILS]
+    shapes += [(*rows, width) for rows, width in tiles()]
+    for seed, shape in enumerate(shapes):
+        layout = properties.Layout(offset=seed % 2, step=1, gap=seed % 2, rotation=0)
+        problem = properties.Problem(operation, shape, DTYPES[seed // 2 % 2], seed)
+        properties.check(problem, [layout], properties.Split(), device)
 
 
 def test_the_tails_of_merge_states(device, native_only):

@@ -87,7 +87,8 @@ def check_inputs(operation, device, group=None):
 def check_upstream(operation, device, group=None):
     inputs = operation.inputs(device)
     expected = operation.expected(inputs)
-    for disguise in [*DISGUISES, lambda x: x.to_sparse() if x.ndim else x]:
+    sparse = [] if operation.has_torch_formula else [lambda x: x.to_sparse() if x.ndim else x]
+    for disguise in [*DISGUISES, *sparse]:
         results = operation(*inputs, group=group)
         assert_close(with_gradients(results, inputs, [disguise(x) for x in upstream_for(results)]), expected)
 
@@ -103,9 +104,8 @@ def check_saved(operation, device, group=None):
         lambda x: x.double() if x.is_floating_point() else x.long(),
         lambda x: x.int() if x.dtype is torch.int64 else x,
     ]
-    hooks = [
-        saved_tensors_hooks(torch.Tensor.detach, unpack) for unpack in (*DISGUISES, *wider, torch.Tensor.cpu)
-    ]
+    changes = [] if operation.has_torch_formula else [*wider, torch.Tensor.cpu]
+    hooks = [saved_tensors_hooks(torch.Tensor.detach, unpack) for unpack in (*DISGUISES, *changes)]
     for hook in (*hooks, save_on_cpu()):
         with hook:
             results = operation(*inputs, group=group)
