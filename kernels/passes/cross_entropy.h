@@ -107,19 +107,17 @@ struct CrossEntropyGradient : CrossEntropyGradientParams {
   using Outputs = Types<X>;
   struct Row : LabelledRow {
     Real max, factor, offset;
-    Real label_rest;  // the label's term, -grad * (1 - smoothing), plus `factor`
+    Real label_grad;  // -grad * (1 - smoothing), plus `factor` if is_plain()
   };
 
   VC_INLINE Row row(RowIndex index) const {
     const auto softmax = fetch_fields<Normaliser>(saved, index);
     const float smoothing = label_smoothing.get(), z = z_loss.get();
     const Real grad = row_factor(upstream, index), per_weight = fast_divide(grad, softmax.sum());
-    Row row{labelled_row(labels, index), softmax.max, per_weight, Real{}, -softmax.excess * per_weight};
-    if (z != 0) {
-      const Real of_z = per_weight * (2 * z) * (softmax.max + softmax.log_sum());
-      row.factor += of_z, row.label_rest += of_z;
-    }
-    if (smoothing != 0) row.offset = grad * -smoothing / classes.get(), row.label_rest += grad * smoothing;
+    Row row{labelled_row(labels, index), softmax.max, per_weight, Real{}, Real{}};
+    row.label_grad = is_plain() ? -softmax.excess * per_weight : grad * (smoothing - 1);
+    if (z != 0) row.factor *= 1.0f + (2 * z) * (softmax.max + softmax.log_sum());
+    if (smoothing != 0) row.offset = grad * -smoothing / classes.get();
     return row;
   }
 
@@ -128,8 +126,14 @@ struct CrossEntropyGradient : CrossEntropyGradientParams {
     VC_EACH(i, N) grad_logits[0][i] = fma(exp2((logits[0][i] - row.max) * kLog2e), row.factor, row.offset);
   }
 
-  // In a confident row the first difference is exactly 0.
-  VC_INLINE Real at_label(const Row& row, Real grad) const { return (grad - row.factor) + row.label_rest; }
+  // In a confident row `grad` equals `factor`, so their difference is exactly 0.
+  VC_INLINE Real at_label(const Row& row, Real grad) const {
+    return (grad - (is_plain() ? row.factor : Real{})) + row.label_grad;
+  }
+
+ private:
+  // Only then is the label's gradient about the others' sum, and not about one of these options.
+  VC_INLINE bool is_plain() const { return label_smoothing.get() == 0 && z_loss.get() == 0; }
 };
 
 }  // namespace vc

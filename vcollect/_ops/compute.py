@@ -127,6 +127,9 @@ def _on_dtensors(
             for name, x in formula.row_args.items()
         }
         formula = formula._replace(row_args=row_args)
+        is_cut = data_of(split.locals[0]).shape[:-1] != data_of(next(iter(named.values()))).shape[:-1]
+        if is_cut and (sharding is None or sharding.batch is None):
+            formula = formulas.without_shared_gradients(formula)
     result = run(
         tuple([local[each] for each in logit_names]),
         labels=labels,

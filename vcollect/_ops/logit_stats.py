@@ -10,7 +10,7 @@ from vcollect._ranks.sharding import Sharding
 
 from . import arguments, schedules
 from .compute import compute
-from .linear.logits import LinearLogits, Logits
+from .linear.logits import Logits, data_of
 from .losses import Denominator, Formula, Loss
 from .losses.loss import temperature_params
 from .losses.row_arguments import as_label
@@ -178,9 +178,9 @@ def run(
     # One id a row is a label, which keeps more digits.
     squeezed = (
         isinstance(ids, torch.Tensor)
-        and isinstance(logits, (torch.Tensor, LinearLogits))
-        and ids.ndim == logits.ndim > 0
-        and ids.shape[-1] == 1
+        and isinstance(data := data_of(logits), torch.Tensor)
+        and data.ndim > 0
+        and ids.shape == (*data.shape[:-1], 1)
     )
 
     def as_stats(outputs: Sequence[torch.Tensor]) -> LogitStats:

@@ -136,7 +136,11 @@ def _facts(call: _Call, logits: Logits, placement: Placement) -> list[checks.Fac
     }
     of_vocab = {**common, "the shape of the rows": tuple(logits.shape[:-1])}
     if isinstance(logits, LinearLogits):
-        of_vocab |= {"scale": float(logits.scale), "softcap": float(logits.softcap or 0)}
+        of_vocab |= {
+            "scale": float(logits.scale),
+            "softcap": float(logits.softcap or 0),
+            "hidden": logits.hidden,
+        }
     return [of_vocab, common]
 
 

@@ -52,10 +52,12 @@ def gradient(inputs: Fields, params: Named) -> Fields:
     top, excess = fetch_fields(params.saved)
     weights, is_label = max_sum.weights(logits, top, LOG2_E), label.one_hot(params, logits)
     grad = label.softmax_less_label(weights, excess, is_label)
-    if may_be_set(params.z_loss):
-        grad = grad + weights * _times(params.z_loss, 2 * (top + excess.log1p()) / (1 + excess))
-    if may_be_set(smoothing):
-        grad = grad + smoothing * is_label.to(logits.dtype) - smoothing / params.classes
+    if may_be_set(smoothing) or may_be_set(params.z_loss):
+        factor = (1 + _times(params.z_loss, 2 * (top + excess.log1p()))) / (1 + excess)
+        full = weights * factor - (1 - smoothing) * is_label.to(logits.dtype)
+        full = full - smoothing / params.classes if may_be_set(smoothing) else full
+        either = smoothing + params.z_loss
+        grad = grad.where(either == 0, full) if isinstance(either, torch.Tensor) else full
     return loss.if_row_counts(fetch(label.active(params, logits)), grad * loss.row_factor(params))
 
 

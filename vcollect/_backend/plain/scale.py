@@ -1,7 +1,7 @@
 """The twin of kernels/passes/scale.h."""
 
-from .fields import Fields, Named
+from .fields import Fields, Named, fetch
 
 
 def forward(inputs: Fields, params: Named) -> Fields:
-    return [inputs[0] * params.factor]
+    return [inputs[0] * fetch(params.factor)]

@@ -7,7 +7,7 @@ import torch
 
 from vcollect._ops.linear.chunks import Chunk, Selection
 from vcollect._ops.linear.rows import rows_of
-from vcollect._ops.losses.formula import Formula, RowLosses, evaluate, has_rows
+from vcollect._ops.losses.formula import Formula, RowLosses, depends_on_others, evaluate, has_rows
 from vcollect._ranks import checks
 from vcollect._ranks.headers import SHARED_ERRORS
 
@@ -45,7 +45,7 @@ class ChunkedFormula:
                 rows.losses, leaves, torch.ones_like(rows.losses), retain_graph=True, materialize_grads=True
             )
         )
-        if not _leads_elsewhere(rows.losses, leaves):
+        if not depends_on_others(rows.losses, leaves):
             rows = rows._replace(losses=rows.losses.detach())
             for leaf in leaves:
                 leaf.register_hook(_refuse_gradient)
@@ -74,20 +74,6 @@ class ChunkedFormula:
                 raise
             self._error = self._error or error  # the other ranks hear of it after the last chunk
             return RowLosses(row_status, None)
-
-
-def _leads_elsewhere(losses: torch.Tensor, leaves: Sequence[torch.Tensor]) -> bool:
-    """Whether the graph has any other leaf."""
-    own, waiting, seen = set(map(id, leaves)), [losses.grad_fn], set()
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if not node.next_functions and id(getattr(node, "variable", None)) not in own:
-            return True
-        waiting += [following for following, _ in node.next_functions]
-    return False
 
 
 def _refuse_gradient(_: torch.Tensor) -> None:

@@ -88,10 +88,15 @@ def make(untraced: bool, *given: Any) -> LinearPlan:
         for index, each in enumerate(settings)
     ]
     named = loss_plan.by_name(logits, names)
-    dtypes = {name: _check(name, x) for name, x in named.items()}
     labelled = {_name_of_data(name, x): data_of(x) for name, x in named.items()}
+    for name, x in labelled.items():
+        arguments.floating(name, x)
     (first_name, like), last = next(iter(labelled.items())), list(labelled.items())[-1]
     arguments.same_device(*last, first_name, like)
+    dtypes = {
+        name: layers.check_layer(name, x) if isinstance(x, LinearLogits) else Dtypes(None, x.dtype)
+        for name, x in named.items()
+    }
 
     dtype = backend.state_dtype(*[each.logits for each in dtypes.values()])
     loss = _with_transform(describe, dtype, options, logits)
@@ -126,13 +131,6 @@ def make(untraced: bool, *given: Any) -> LinearPlan:
 def plan_reads(plan: loss_plan.LossPlan) -> loss_plan.LossPlan:
     """Adds the passes over a chunk."""
     return plan._replace(reads=loss_plan.plan_reads(plan, 2, None, _RESULTS))
-
-
-def _check(name: str, logits: Logits) -> Dtypes:
-    if isinstance(logits, LinearLogits):
-        return layers.check_layer(name, logits)
-    arguments.floating(name, logits)
-    return Dtypes(None, logits.dtype)
 
 
 def _name_of_data(name: str, logits: Logits) -> str:

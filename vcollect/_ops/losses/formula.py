@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from vcollect import _backend as backend
 from vcollect._ops import arguments
@@ -55,7 +56,8 @@ def evaluate(
     formula: Formula, outputs: Sequence[torch.Tensor], row_status: torch.Tensor, row_args: Sequence[Any]
 ) -> RowLosses:
     """Whatever `fn` gives for a row that does not count becomes 0, and its loss after a fault NaN."""
-    result = formula.fn(outputs, *row_args)
+    counts = row_status > 0
+    result = formula.fn(outputs, *[_harmless(x, counts) for x in row_args])
     found = list(result) if isinstance(result, (tuple, list)) else [result]
     if not found or not isinstance(found[0], torch.Tensor) or not found[0].is_floating_point():
         what = (
@@ -74,12 +76,56 @@ def evaluate(
                 f"{name} has shape {tuple(x.shape)}; expected one value for each row of the statistics, "
                 f"{tuple(row_status.shape)}. Leave the sum or mean to reduction"
             )
-    counts = row_status > 0
     losses = torch.where(counts, found[0].to(row_status.dtype), row_status)
     if not isinstance(result, (tuple, list)):
         return RowLosses(losses, None)
-    metrics = [x.detach().masked_fill(~counts[(..., *[None] * (x.ndim - counts.ndim))], 0) for x in found[1:]]
+    metrics = [x.detach().masked_fill(~_like(counts, x), 0) for x in found[1:]]
     return RowLosses(losses, tuple(metrics))
+
+
+def _like(counts: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return counts.reshape((*counts.shape, *[1] * (x.ndim - counts.ndim)))
+
+
+def _harmless(x: Any, counts: torch.Tensor) -> Any:
+    """A row that does not count may hold NaN, which its upstream gradient of 0 would not cancel."""
+    if not has_rows(x) or not x.is_floating_point() or not torch.is_grad_enabled():
+        return x
+    return x.where(_like(counts, x), x.detach().nan_to_num(0, 0, 0))
+
+
+def depends_on_others(losses: torch.Tensor, known: Sequence[Any]) -> bool:
+    """Whether the graph of `losses` reaches any leaf other than by way of the `known` tensors."""
+    known = [x for x in known if isinstance(x, torch.Tensor) and x.requires_grad]
+    seen = {get_gradient_edge(x).node for x in known}
+    waiting = [get_gradient_edge(losses).node] if losses.requires_grad else []
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        if not node.next_functions:
+            return True
+        seen.add(node)
+        waiting += [following for following, _ in node.next_functions]  # type: ignore[misc]
+    return False
+
+
+def without_shared_gradients(formula: Formula) -> Formula:
+    """For rows that a DTensor splits. A tensor that all rows share would get only this rank's part."""
+
+    def checked(outputs: Sequence[torch.Tensor], *row_args: Any) -> Any:
+        result = formula.fn(outputs, *row_args)
+        losses = result[0] if isinstance(result, (tuple, list)) and result else result
+        if isinstance(losses, torch.Tensor) and depends_on_others(
+            losses, [*outputs, *filter(has_rows, row_args)]
+        ):
+            raise ValueError(
+                "fn uses a tensor that requires a gradient and has no rows, while a DTensor splits the rows, so it "
+                "would get only this rank's part. Pass it among row_args, expanded to the rows' shape"
+            )
+        return result
+
+    return formula if torch.compiler.is_compiling() else formula._replace(fn=checked)
 
 
 def agreed(call: Call, like: torch.Tensor, find: Callable[[], RowLosses]) -> RowLosses:

@@ -35,7 +35,7 @@ def locate(plan: LossPlan, ids: torch.Tensor) -> Picks:
 def row_mask(picks: Picks, mask: torch.Tensor | None, is_split: bool) -> torch.Tensor:
     """A `RowMask` of kernels/passes/loss.h, in which an id that is out of range is a fault."""
     entries = picks.wanted.to(torch.uint8)
-    entries = (entries if is_split else entries << ~picks.here).amax(-1)
+    entries = (entries if is_split else entries.where(picks.here, entries * 2)).amax(-1)
     return entries if mask is None else entries * mask
 
 
