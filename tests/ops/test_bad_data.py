@@ -28,7 +28,7 @@ X, Y = torch.linspace(0, 1, 12).view(3, 4), torch.tensor([0, 1, 3])
             "temperature is 0; expected a positive",
         ),
         (lambda: vc.kl_div_with_logits(X, X, temperature=NAN), ValueError, "temperature is nan"),
-        (lambda: vc.kl_div_with_logits(X, X, temperature=X[0, 1]), TypeError, "temperature is Tensor"),
+        (lambda: vc.kl_div_with_logits(X, X, temperature=X[0]), TypeError, "temperature is a Tensor"),
         (
             lambda: vc.kl_div_with_logits(X, X, mask=X > 0),
             ValueError,

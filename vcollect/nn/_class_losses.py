@@ -98,7 +98,7 @@ class CrossEntropyLoss(_ClassLoss):
         *,
         ignore_index: int = -100,
         label_smoothing: Scheduled = 0.0,
-        z_loss: float = 0.0,
+        z_loss: Scheduled = 0.0,
         class_weight: torch.Tensor | None = None,
         reduction: str = "mean",
         sharding: Sharding | None = None,
