@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import NAN, Draw, on_ranks
+from harness import NAN, Draw, exact, on_ranks
 from logit_functions import (
     CALLS,
     Rows,
@@ -171,6 +171,44 @@ def test_row_args_get_their_whole_gradient(device):
         )
         loss.backward()
         assert_close(whole(advantage.grad), wanted)
+
+
+@on_ranks(2)
+def test_a_trained_closure_is_refused_where_the_mesh_splits_the_rows(device):
+    """Each rank's `fn` sees only some rows, so it would get only a part of its gradient."""
+    mesh, (layer, _, rows) = world_mesh(device), inputs(device)
+    alpha = torch.ones((), device=device, requires_grad=True)
+    student = laid_out(layer, mesh, [Shard(1)], [Replicate()])
+    with pytest.raises(ValueError, match="Pass it among row_args"):
+        vc.token_loss(lambda stats: -alpha * stats.logprob, student, rows.labels)
+    vc.token_loss(lambda stats, x: -x * stats.logprob, student, rows.labels, alpha.expand(SHAPE)).backward()
+    assert_close(alpha.grad, F.cross_entropy(dense(layer).double().mT, rows.labels))
+
+
+@on_ranks(2)
+def test_dtensor_labels_beside_ordinary_hidden_states(device):
+    mesh, (layer, _, rows) = world_mesh(device), inputs(device)
+    labels, student = spread(rows.labels, mesh, [Shard(0)]), laid_out(layer, mesh, [], [Shard(0)])
+    my_rows = dataclasses.replace(student, hidden=vc.shard(layer.hidden, 0, mesh))
+    wanted = F.cross_entropy(dense(layer).double().mT, rows.labels)
+    by_rows = vc.Sharding(batch=mesh, grad_sync="sum")
+    assert_close(vc.cross_entropy(student, labels, sharding=vc.Sharding(vocab=mesh)), wanted)
+    assert_close(vc.cross_entropy(my_rows, labels, sharding=by_rows), wanted)
+    with pytest.raises(ValueError, match=r"target has shape \(3, 5\); expected .*this rank's rows"):
+        vc.cross_entropy(my_rows, rows.labels, sharding=by_rows)
+
+
+@on_ranks(2)
+def test_an_fp32_weight_of_fsdp2_beside_bf16_hidden_states(device):
+    mesh, (layer, _, rows) = world_mesh(device), inputs(device)
+    hidden, weight = layer.hidden.detach().bfloat16(), leaf(layer.weight, mesh, Shard(0))
+    logits = vc.LinearLogits(vc.shard(hidden, 0, mesh), weight.to(hidden.dtype), round_logits=False)
+    sharding = vc.Sharding(batch=mesh, grad_sync="mean")
+    (loss := vc.cross_entropy(logits, vc.shard(rows.labels, 0, mesh), sharding=sharding)).backward()
+    wide = exact(layer.weight.bfloat16())
+    (wanted := F.cross_entropy(F.linear(hidden.double(), wide).mT, rows.labels)).backward()
+    assert_close(loss, wanted)
+    assert (whole(weight.grad) - wide.grad).norm() < torch.finfo(torch.bfloat16).eps * wide.grad.norm()
 
 
 @on_ranks(1)
