@@ -57,6 +57,7 @@ def compute(
         options = tuple([schedules.placed(option, like) for option in options])
         reusable = not schedules.has_tensor(options)
     options = logit_names, formula is not None, reduction, number, placement, describe, *options
+    make: Callable[..., Any]
     if is_linear:
         make, (tensors, settings) = linear_plan.make, linear_plan.take_apart(logits)
         tensors, options = (*tensors, labels, mask, as_tensor), (settings, *options)
@@ -64,7 +65,7 @@ def compute(
         make, tensors = (
             plan_for_logits,
             (like, logits[1] if len(logits) > 1 else None, labels, mask, as_tensor),
-        )  # type: ignore[assignment]
+        )
 
     plan: Any
     if sharding is None and formula is None:
@@ -73,7 +74,7 @@ def compute(
         named = by_name(logits, logit_names)
 
         def find() -> Any:
-            found = planning.find(make, tensors, options, reusable)
+            found: Any = planning.find(make, tensors, options, reusable)
             if formula is not None:
                 if formula.check is not None:
                     formula.check(

@@ -21,17 +21,17 @@ class Selection(NamedTuple):
 
     shape: torch.Size
     """That of all rows."""
-    index: torch.Tensor | None
-    """Their numbers, or None for all."""
+    numbers: torch.Tensor | None
+    """None for all rows."""
 
     @property
-    def count(self) -> int:
-        return math.prod(self.shape) if self.index is None else self.index.shape[0]
+    def size(self) -> int:
+        return math.prod(self.shape) if self.numbers is None else self.numbers.shape[0]
 
     def spread(self, x: torch.Tensor) -> torch.Tensor:
-        """From [count, ...] to the shape of all rows, with zeros in the others."""
-        if self.index is not None:
-            x = x.new_zeros(math.prod(self.shape), *x.shape[1:]).index_copy(0, self.index, x)
+        """From [size, ...] to the shape of all rows, with zeros in the others."""
+        if self.numbers is not None:
+            x = x.new_zeros(math.prod(self.shape), *x.shape[1:]).index_copy(0, self.numbers, x)
         return x.view((*self.shape, *x.shape[1:]))
 
     def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -76,9 +76,11 @@ def chunks(plan: ChunkPlan, inputs: Inputs, selection: Selection) -> Iterator[Ch
         for first in (1, 2)
     )
     biases = [None if bias is None else bias.contiguous() for bias in biases]
-    for start in range(0, max(selection.count, 1), plan.chunk_size):
-        place = slice(start, min(start + plan.chunk_size, selection.count))
-        chunk = Chunk(place, place if selection.index is None else selection.index[place], [], weights, [])
+    for start in range(0, max(selection.size, 1), plan.chunk_size):
+        place = slice(start, min(start + plan.chunk_size, selection.size))
+        chunk = Chunk(
+            place, place if selection.numbers is None else selection.numbers[place], [], weights, []
+        )
         for data, weight, bias, (products, logits) in zip(
             inputs[::3], weights, biases, plan.dtypes, strict=True
         ):

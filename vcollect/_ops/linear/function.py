@@ -36,7 +36,7 @@ def compute(
     else:
         chunked = ChunkedFormula(formula, len(call.plan.loss.upstream))
         found = passes.forward(call, plan, data, per_row, chunked.upstream_of)
-        rows = formulas.agreed(call, data[0], chunked.result)
+        rows = formulas.agreed(call, found["row_status"], chunked.result)
     # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
     loss, divisor = formulas.reduce(call, rows.losses, found["row_status"], params, formula)
     trained = [index for index, needed in enumerate(plan.needs) if needed]

@@ -34,10 +34,10 @@ class Gradients:
             if index % 3:
                 self._totals[index] = x.new_empty(x.shape, dtype=dtype)
             elif self._is_dense(index // 3):
-                new = x.new_empty if selection.index is None else x.new_zeros
+                new = x.new_empty if selection.numbers is None else x.new_zeros
                 self._totals[index] = new((math.prod(selection.shape), x.shape[-1]), dtype=dtype)
             else:
-                self._totals[index] = x.new_empty((selection.count, x.shape[-1]), dtype=dtype)
+                self._totals[index] = x.new_empty((selection.size, x.shape[-1]), dtype=dtype)
 
     def add(self, chunk: Chunk, params: backend.Params, row_status: torch.Tensor) -> None:
         """Takes in a chunk, whose logits it uses up. `params` are those of its rows."""

@@ -120,8 +120,9 @@ def without_shared_gradients(formula: Formula) -> Formula:
             losses, [*outputs, *filter(has_rows, row_args)]
         ):
             raise ValueError(
-                "fn uses a tensor that requires a gradient and has no rows, while a DTensor splits the rows, so it "
-                "would get only this rank's part. Pass it among row_args, expanded to the rows' shape"
+                "fn uses a tensor that requires a gradient and has no rows, while a DTensor splits the "
+                "rows, so it would get only this rank's part. Pass it among row_args, expanded to the "
+                "rows' shape"
             )
         return result
 

@@ -62,7 +62,7 @@ class Call(NamedTuple):
     """Given if `formula.finish` follows the passes. They leave it what it needs to explain a fault."""
 
 
-def by_name(logits: Sequence[torch.Tensor | None], names: Sequence[str]) -> dict[str, Any]:
+def by_name(logits: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
     """For messages, in the order of the public functions' arguments: the student before the teacher."""
     return {name: logits[names.index(name)] for name in sorted(names)}
 
