@@ -66,8 +66,13 @@ class Chunk(NamedTuple):
     logits: list[torch.Tensor]
 
 
-def chunks(plan: ChunkPlan, inputs: Inputs, selection: Selection) -> Iterator[Chunk]:
-    """Each chunk's logits go when the next chunk is asked for. No rows make one empty chunk."""
+def chunks(
+    plan: ChunkPlan, inputs: Inputs, selection: Selection, kept: Sequence[Any] = (None, None)
+) -> Iterator[Chunk]:
+    """Each chunk's logits go when the next chunk is asked for. No rows make one empty chunk.
+
+    `kept` has the logits that forward has formed, if there is only one chunk.
+    """
     weights, biases = (
         [
             None if x is None else x.to(each.products)
@@ -81,12 +86,12 @@ def chunks(plan: ChunkPlan, inputs: Inputs, selection: Selection) -> Iterator[Ch
         chunk = Chunk(
             place, place if selection.numbers is None else selection.numbers[place], [], weights, []
         )
-        for data, weight, bias, (products, logits) in zip(
-            inputs[::3], weights, biases, plan.dtypes, strict=True
-        ):
-            part = rows_of(data, chunk.rows)
-            chunk.hiddens.append(None if weight is None else part.to(products))
-            chunk.logits.append(part if weight is None else linear(chunk.hiddens[-1], weight, bias, logits))
+        for side, (products, dtype) in enumerate(plan.dtypes):
+            part = rows_of(inputs[3 * side], chunk.rows)
+            chunk.hiddens.append(None if products is None else part.to(products))
+            if products is not None and (part := kept[side]) is None:
+                part = linear(chunk.hiddens[side], weights[side], biases[side], dtype)  # type: ignore[arg-type]
+            chunk.logits.append(part)
         del part
         yield chunk
         chunk.logits.clear()

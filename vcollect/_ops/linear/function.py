@@ -23,7 +23,10 @@ def compute(
 ) -> Any:
     """`params` are those of `row_arguments.for_kernels`."""
     inputs = [x for each in logits for x in tensors_of(each)]
-    inputs = [x if x is None or plan.needs[index] else x.detach() for index, x in enumerate(inputs)]
+    # A teacher that requires a gradient gets none.
+    inputs = [
+        x.detach() if not plan.needs[at] and _would_be_recorded(x) else x for at, x in enumerate(inputs)
+    ]
     per_row = {name: params[name] for name in ("labels", "mask") if name in params}
     if plan.when != EARLY:
         outputs = apply(_PerRowOutputs, inputs, (call, plan, per_row), _without_gradient)
@@ -43,6 +46,10 @@ def compute(
     totals = [found[f"total{index}"] for index in trained]
     loss = apply(_ScaledTotals, [loss, *[inputs[index] for index in trained]], (call, divisor, totals))
     return formulas.with_metrics(loss, rows)
+
+
+def _would_be_recorded(x: torch.Tensor | None) -> bool:
+    return x is not None and x.requires_grad and torch.is_grad_enabled()
 
 
 def _scaled(total: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -23,14 +23,22 @@ def total_dtype(plan: ChunkPlan, index: int) -> torch.dtype:
 
 
 class Gradients:
-    def __init__(self, call: Call, plan: ChunkPlan, inputs: Inputs, selection: Selection) -> None:
+    def __init__(
+        self, call: Call, plan: ChunkPlan, inputs: Inputs, selection: Selection, has_all_logits: bool = False
+    ) -> None:
+        """If it `has_all_logits`, those were saved and have to stay, and there are no chunks to add up."""
         self._call, self._plan, self._selection = call, plan, selection
         self._sides = [any(plan.needs[start : start + 3]) for start in range(0, len(inputs), 3)]
+        self._overwrites = not has_all_logits and not any(
+            needed and self._is_dense(side) for side, needed in enumerate(self._sides)
+        )
         self._totals: dict[int, torch.Tensor] = {}
         for index, x in enumerate(inputs):
             if not plan.needs[index]:
                 continue
-            dtype = total_dtype(plan, index)
+            dtype: Any = total_dtype(plan, index)
+            if has_all_logits and index % 3 == 1 and x.dtype is plan.dtypes[index // 3].products:
+                dtype = x.dtype
             if index % 3:
                 self._totals[index] = x.new_empty(x.shape, dtype=dtype)
             elif self._is_dense(index // 3):
@@ -42,8 +50,9 @@ class Gradients:
     def add(self, chunk: Chunk, params: backend.Params, row_status: torch.Tensor) -> None:
         """Takes in a chunk, whose logits it uses up. `params` are those of its rows."""
         plan, sides = self._call.plan, [side for side, needed in enumerate(self._sides) if needed]
-        overwrite = not any(self._is_dense(side) for side in sides)
-        request = gradient_request(plan, [x.dtype for x in chunk.logits], 2, self._sides, overwrite=overwrite)
+        request = gradient_request(
+            plan, [x.dtype for x in chunk.logits], 2, self._sides, overwrite=self._overwrites
+        )
         params = {**plan.params, **params, "needs_grad_p": self._sides[plan.loss.p_index]}
         grads: list[Any] = gradient_of(plan, request, tuple(chunk.logits), params)
         for side in sides:

@@ -8,7 +8,7 @@ import torch
 from vcollect import _backend as backend
 from vcollect._ops.linear.chunks import Chunk, Inputs, Selection, chunks, may_skip, rows_that_count
 from vcollect._ops.linear.gradients import Gradients, total_dtype
-from vcollect._ops.linear.plan import EARLY, PER_ROW, ChunkPlan
+from vcollect._ops.linear.plan import EARLY, LATE, PER_ROW, ChunkPlan
 from vcollect._ops.linear.rows import rows_of
 from vcollect._ops.losses.forward import outputs_of, read_rows
 from vcollect._ops.losses.plan import Call
@@ -46,7 +46,7 @@ def forward_types(
 def forward(
     call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params, upstream_of: UpstreamOf | None = None
 ) -> Found:
-    """The results of `forward_types`, and "row_index" if rows were skipped.
+    """The results of `forward_types`, "row_index" if rows were skipped, and any logits that are kept.
 
     A "total" is an input's gradient, by default for an upstream gradient of 1 in the first output.
     """
@@ -58,7 +58,10 @@ def forward(
         inputs[0].new_ones((), dtype=call.plan.dtype),
         *[None] * (len(loss.upstream) - 1),
     ]
+    logits = {}
     for chunk in chunks(plan, inputs, selection):
+        if plan.when == LATE and selection.size <= plan.chunk_size:
+            logits = {f"logits{side}": x for side, x in enumerate(chunk.logits) if plan.dtypes[side].products}
         own = _of_chunk(params, chunk, len(shape))
         results, kept, coverage = read_rows(call, tuple(chunk.logits), own)
         outputs, row_status = outputs_of(call.plan, results), results["row_status"]
@@ -76,6 +79,7 @@ def forward(
         name: x if name == "classes" else selection.join([part[name] for part in parts]).detach()
         for name, x in parts[0].items()
     }
+    found |= logits
     if gradients is not None:
         found |= {f"total{at}": total for at, total in gradients.finish().items()}
     return found if index is None else {**found, "row_index": index}
@@ -87,8 +91,9 @@ def backward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params
     if index is None and may_skip(plan, inputs[0]) and (call.plan.params["has_mask"] or "labels" in params):
         index = params["row_status"].reshape(-1).nonzero()[:, 0]
     selection = Selection(shape, index)
-    gradients = Gradients(call, plan, inputs, selection)
-    for chunk in chunks(plan, inputs, selection):
+    logits = [params.get(f"logits{side}") for side in range(len(plan.dtypes))]
+    gradients = Gradients(call, plan, inputs, selection, has_all_logits=any(x is not None for x in logits))
+    for chunk in chunks(plan, inputs, selection, logits):
         own = _of_chunk(params, chunk, len(shape))
         gradients.add(chunk, own, own["row_status"])
     return [total.to(inputs[at].dtype) for at, total in gradients.finish().items()]
@@ -96,7 +101,7 @@ def backward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params
 
 def _of_chunk(params: backend.Params, chunk: Chunk, row_dims: int) -> dict[str, Any]:
     """The parameters, with a chunk's rows of those that have rows."""
-    own = dict(params)
+    own = {name: x for name, x in params.items() if not name.startswith("logits")}
     for name, x in params.items():
         has_rows = (
             name in ("labels", "mask", "row_status") or name.endswith("saved") or name.startswith("grad_")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vcollect import _backend as backend
+from vcollect import _tracing
 from vcollect._ops import arguments
 from vcollect._ops.autograd import is_recorded
 from vcollect._ops.exchange import raises_on_data
@@ -25,7 +26,8 @@ PER_ROW = "per row"
 """Only the hidden states are trained. Forward forms the gradient of each row's first output, and backward
 scales the rows. If another output gets a gradient too, backward goes on as for LATE."""
 LATE = "late"
-"""Backward computes the logits again. In fp16 it has to: a gradient underflows without the loss scale."""
+"""Backward forms the gradient, and computes the logits again unless they are one chunk. fp16 always waits for
+backward, since its gradient underflows without the loss scale."""
 
 _SETTINGS = (
     "scale",
@@ -157,6 +159,8 @@ def _when(
 ) -> str | None:
     if not any(needs):
         return None
+    if _tracing.loses_backward() or _tracing.in_transform() or _tracing.in_forward_ad():
+        return LATE  # whose inputs all pass through `autograd.apply`, which deals with these
     for index, each in enumerate(dtypes):
         if any(needs[3 * index : 3 * index + 3]) and (
             each.products is None or each.products is torch.float16

@@ -89,8 +89,11 @@ def _like(counts: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 def _harmless(x: Any, counts: torch.Tensor) -> Any:
     """A row that does not count may hold NaN, which its upstream gradient of 0 would not cancel."""
-    if not has_rows(x) or not x.is_floating_point() or not torch.is_grad_enabled():
+    if not isinstance(x, torch.Tensor) or not torch.is_grad_enabled():
         return x
+    if not has_rows(x) or not x.is_floating_point():
+        # Autograd does not keep what a rollout has made under inference mode.
+        return x.clone() if not torch.compiler.is_compiling() and x.is_inference() else x
     return x.where(_like(counts, x), x.detach().nan_to_num(0, 0, 0))
 
 
@@ -161,7 +164,7 @@ def finish(
     call: Call, formula: Formula | None, outputs: Sequence[torch.Tensor], per_call: backend.Params
 ) -> Any:
     """What a call returns, from a loss's outputs for each row and, last, the rows' status."""
-    values, row_status = outputs[:-1], outputs[-1]
+    values, row_status = outputs[:-1], outputs[-1].detach()
     if formula is None:
         first = reduce(call, values[0], row_status, per_call, None)[0]
         return first if len(call.plan.loss.values) == 1 else tuple(values)
