@@ -10,7 +10,7 @@ device=${1:-}
 python=${PYTHON:-python3}
 export VCOLLECT_BACKEND=native PYTHONPATH=$PWD
 # The plain-torch backend has no kernel to watch. A report goes to stderr, which pytest must not hold back.
-tests=("$python" -m pytest tests/ops/test_traversals.py -k "$device and not $device-torch and not torch-$device" --capture=sys "${@:2}")
+tests=("$python" -m pytest tests/ops/test_traversals.py tests/ops/test_topk.py -k "$device and not $device-torch and not torch-$device" --capture=sys "${@:2}")
 
 # A clean run means nothing unless the sanitizer sees a kernel read past a tensor whose storage was cut short.
 overrun="import torch, vcollect as vc

@@ -469,3 +469,16 @@ def test_it_compiles_whole(device):
     torch._dynamo.reset()
     losses = torch.compile(loss, fullgraph=True, backend="aot_eager")(*leaves), loss(*leaves)
     assert_close(*[[x, *map(whole, torch.autograd.grad(x, leaves))] for x in losses])
+
+
+@on_ranks(2)
+@pytest.mark.skipif("not config.getoption('real_ranks')", reason="virtual ranks do not compile")
+def test_a_compiled_trained_closure_is_refused_too(device):
+    logits = spread(torch.zeros(4, 3, device=device), world_mesh(device), [Shard(0)])
+    alpha = torch.ones((), device=device, requires_grad=True)
+    torch._dynamo.reset()
+    loss = torch.compile(
+        lambda x: vc.token_loss(lambda stats: alpha * stats.logsumexp, x), backend="aot_eager"
+    )
+    with pytest.raises(ValueError, match="Pass it among row_args"):
+        loss(logits)

@@ -184,3 +184,33 @@ def test_the_module_passes_everything_on_and_owns_the_parameters_of_its_formula(
     value.backward()
     assert [(name, x.grad > 0) for name, x in layer.named_parameters()] == [("fn.alpha", True)]
     assert "kl_temperature=2.0" in repr(layer)
+
+
+@pytest.mark.parametrize("trained", ["row_args", "neither"])
+def test_a_statistic_that_is_kept_from_linear_logits_cannot_be_differentiated(trained):
+    hidden, kept = X.clone().requires_grad_(), []
+
+    def keeping(stats, weight):
+        kept.append(stats.logsumexp)
+        return -weight * stats.logprob
+
+    weight = torch.ones(3, requires_grad=trained == "row_args")
+    loss = vc.token_loss(keeping, vc.LinearLogits(hidden, torch.eye(4), chunk_size=2), Y, weight)
+    with pytest.raises(RuntimeError, match="has been kept and differentiated"):
+        torch.autograd.grad(loss + torch.cat(kept).sum(), hidden)
+
+
+def test_a_trained_0d_argument_gets_its_gradient_from_every_chunk(device):
+    hidden, labels = X.to(device).requires_grad_(), Y.to(device)
+    factor = torch.tensor(2.0, device=device, requires_grad=True)
+    logits = vc.LinearLogits(hidden, torch.eye(4, device=device), chunk_size=2)
+    vc.token_loss(lambda stats, factor: -factor * stats.logprob, logits, labels, factor).backward()
+    assert_close(factor.grad, F.cross_entropy(hidden.detach().double(), labels))
+
+
+@on_ranks(2)
+def test_ranks_that_would_skip_different_rows_raise(device):
+    labels = torch.tensor([[-100, 1, 2], [1, -100, 2]], device=device)[dist.get_rank()]
+    logits = vc.LinearLogits(X.to(device), torch.eye(4, device=device), skip_ignored=True)
+    with pytest.raises(ValueError, match="disagree on which rows count"):
+        vc.token_loss(nll, logits, labels, sharding=vc.Sharding(vocab=dist.group.WORLD))

@@ -170,3 +170,20 @@ def test_the_module_passes_everything_on(backend):
     tensors = X.repeat(2, 1), LOG_P.repeat(2, 1), IDS.repeat(2, 1)
     value = vc.nn.TopKKLDivLoss(**options)(*tensors, torch.tensor([True, False]), 4)
     assert_close(value, by_the_definition(X.double() / 2, LOG_P.double(), IDS, "drop", True)[0] / 4)
+
+
+@pytest.mark.parametrize("rest", ["bucket", "drop", "zero", "renormalize"])
+def test_a_repeated_id_counts_once(device, rest):
+    student = torch.tensor([[2.0, 0, 1, -1]], device=device)
+    logprobs = torch.tensor([[0.25, 0.5, 0.25]], device=device).log()
+    ids = torch.tensor([[2, 0, 2]], device=device)
+    expected = {"bucket": 0.072154, "drop": -0.113005, "zero": 0.137009, "renormalize": 0.010081}[rest]
+    assert vc.topk_kl_div(student, logprobs, ids, rest=rest).item() == pytest.approx(expected, abs=2e-6)
+
+
+@pytest.mark.ranks(2)
+def test_probabilities_on_one_rank_of_the_batch_raise_on_both():
+    logprobs = torch.tensor([[-1.0, 0.25 if dist.get_rank() else -2.0]])
+    sharding = vc.Sharding(batch=dist.group.WORLD, grad_sync="sum")
+    with pytest.raises(ValueError, match="never positive" if dist.get_rank() else "another rank"):
+        vc.topk_kl_div(torch.zeros(1, 4), logprobs, torch.tensor([[0, 2]]), sharding=sharding)

@@ -142,3 +142,24 @@ def test_a_module_pickled_without_these_options_still_runs(backend):
     assert_close(layer(X, Y), F.cross_entropy(X.double(), Y, label_smoothing=0.1))
     layer.z_loss, layer.class_weight = 0.1, WEIGHT
     assert layer(X, Y) == vc.cross_entropy(X, Y, label_smoothing=0.1, z_loss=0.1, class_weight=WEIGHT)
+
+
+def test_a_scheduled_smoothing_of_0_ignores_masked_classes(device):
+    logits = torch.tensor([[2.0, -torch.inf, 1, -1]], device=device)
+    labels, weight = torch.tensor([2], device=device), torch.tensor([1.0, 2, 3, 4], device=device)
+
+    def loss(smoothing):
+        return vc.cross_entropy(logits, labels, class_weight=weight, label_smoothing=smoothing)
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    expected = F.cross_entropy(logits.double(), labels, weight.double())
+    assert_close(compiled(torch.zeros((), device=device)), expected)
+
+
+def test_labels_whose_weights_are_all_0_give_0(device):
+    logits = torch.tensor([[2.0, 0, 1]], device=device, requires_grad=True)
+    labels, weight = torch.tensor([1], device=device), torch.tensor([1.0, 0, 3], device=device)
+    loss = vc.cross_entropy(logits, labels, class_weight=weight, label_smoothing=0.1)
+    loss.backward()
+    assert loss == 0
+    assert not logits.grad.any()

@@ -77,9 +77,7 @@ def compute(
             found: Any = planning.find(make, tensors, options, reusable)
             if formula is not None:
                 if formula.check is not None:
-                    formula.check(
-                        found.loss if is_linear else found, labels, mask, *formula.row_args.values()
-                    )
+                    formula.check(found.loss if is_linear else found, labels, *formula.row_args.values())
                 formulas.check_row_args(formula, like)
             return found
 

@@ -48,6 +48,11 @@ def placed(option: Any, like: torch.Tensor) -> Any:
     Anything that is no valid schedule stays as it is, for `check` to name.
     """
     if (value := at_hand(option)) is not None or option is None:
+        if value is not option and like.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ValueError(
+                "an option is a CPU tensor, whose later values a CUDA graph would not see; expected a tensor "
+                "on the GPU, or a number"
+            )
         return value
     if isinstance(option, torch.Tensor) and not option.is_cpu:
         return option.to(like.device, torch.float64)

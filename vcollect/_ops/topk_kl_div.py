@@ -40,7 +40,8 @@ def topk_kl_div(
     Args:
         student: [..., classes], logits.
         teacher_logprobs: [..., K], the same on every rank of `sharding.vocab`.
-        teacher_ids: [..., K], distinct global class ids. -100 pads, and a row of only padding does not count.
+        teacher_ids: [..., K], global class ids. -100 pads, and a row of only padding does not count. An id
+            that is given twice counts once.
         rest: What becomes of the other classes. With "bucket" they form one more class on both sides, whose
             mass is taken to be at least 1e-7 inside a logarithm. "drop" leaves their terms out, so the loss
             can be negative. "zero" renormalises the teacher over the ids, and "renormalize" both sides.
@@ -49,7 +50,10 @@ def topk_kl_div(
     """
     row_args = {"teacher_logprobs": teacher_logprobs, "teacher_ids": teacher_ids}
     formula = Formula(
-        functools.partial(_divergence, rest, reverse), row_args, functools.partial(_check, rest, reverse)
+        functools.partial(_divergence, rest, reverse),
+        row_args,
+        functools.partial(_check, rest, reverse),
+        fault=_fault,
     )
     wanted, names = (
         Wanted(teacher_ids, temperature=temperature, mask=mask),
@@ -77,7 +81,7 @@ def check_options(rest: str, reverse: bool) -> None:
         )
 
 
-def _check(rest: str, reverse: bool, plan: LossPlan, labels: Any, mask: Any, logprobs: Any, ids: Any) -> None:
+def _check(rest: str, reverse: bool, plan: LossPlan, labels: Any, logprobs: Any, ids: Any) -> None:
     check_options(rest, reverse)
     arguments.floating("teacher_logprobs", logprobs)
     arguments.tensor("teacher_ids", ids)
@@ -85,23 +89,25 @@ def _check(rest: str, reverse: bool, plan: LossPlan, labels: Any, mask: Any, log
     if logprobs.shape != ids.shape or not (plan.has_picks or ids.ndim > labels.ndim):
         shapes = f"teacher_logprobs has shape {tuple(logprobs.shape)} and teacher_ids {tuple(ids.shape)}"
         raise ValueError(f"{shapes}; expected [..., K] for both, after the student's leading dimensions")
-    if not plan.raises_on_data:
-        return
-    positive = (logprobs > _HIGHEST) & (ids != PADDING)
-    if len(found := (positive if mask is None else positive & (mask != 0)[..., None]).nonzero()):
-        place = tuple(found[0].tolist())
-        raise ValueError(
-            f"teacher_logprobs is {float(logprobs.detach()[place]):.6g} at {list(place)}; expected "
-            "log-probabilities, which are never positive. Take the log of probabilities, or the "
-            "log_softmax of logits"
-        )
+
+
+def _fault(counts: torch.Tensor, logprobs: torch.Tensor, ids: torch.Tensor) -> str | None:
+    positive = ((logprobs > _HIGHEST) & (ids != PADDING) & counts[..., None]).nonzero()
+    if not len(positive):
+        return None
+    place = positive[0].tolist()
+    return (
+        f"teacher_logprobs is {float(logprobs.detach()[tuple(place)]):.6g} at {place}; expected "
+        "log-probabilities, which are never positive. Take the log of probabilities, or the log_softmax of "
+        "logits"
+    )
 
 
 def _divergence(
     rest: str, reverse: bool, stats: LogitStats, logprobs: torch.Tensor, ids: torch.Tensor
 ) -> torch.Tensor:
     assert stats.logprob is not None
-    is_padding, log_teacher = ids == PADDING, logprobs.to(stats.logprob.dtype)
+    is_padding, log_teacher = (ids == PADDING) | _repeats(ids), logprobs.to(stats.logprob.dtype)
     # Where nothing may raise, a positive value makes the loss and its gradient NaN.
     log_teacher = log_teacher + torch.where(log_teacher > _HIGHEST, torch.nan, 0.0)
     log_teacher, log_student = (x.masked_fill(is_padding, -torch.inf) for x in (log_teacher, stats.logprob))
@@ -116,6 +122,13 @@ def _divergence(
         return divergence
     rest_p, rest_q = (1 - p.sum(-1)).clamp(min=0), 1 - log_q.exp().sum(-1)
     return divergence + rest_p * (rest_p.clamp(min=_FLOOR) / rest_q.clamp(min=_FLOOR)).log()
+
+
+def _repeats(ids: torch.Tensor) -> torch.Tensor:
+    """Which ids have come earlier in their row, as when a server puts the sampled token first."""
+    ordered, order = ids.sort(stable=True)
+    is_repeat = torch.nn.functional.pad(ordered[..., 1:] == ordered[..., :-1], (1, 0))
+    return torch.zeros_like(is_repeat).scatter(-1, order, is_repeat)
 
 
 def _renormalised(log_p: torch.Tensor, is_padding: torch.Tensor) -> torch.Tensor:

@@ -32,9 +32,7 @@ def _times_token_weight(outputs: Sequence[torch.Tensor], token_weight: torch.Ten
     return outputs[0] * token_weight
 
 
-def _check_token_weight(
-    plan: LossPlan, labels: torch.Tensor, mask: None, token_weight: Any, *_: object
-) -> None:
+def _check_token_weight(plan: LossPlan, labels: torch.Tensor, token_weight: Any, *_: object) -> None:
     if token_weight is None:
         return
     arguments.tensor("token_weight", token_weight)
@@ -94,7 +92,9 @@ def class_weighted(
         assert stats.logprob is not None
         losses = -stats.logprob * label_weight
         if stats.kl is not None:
-            losses = (1 - smoothing) * losses + smoothing / classes * (total * stats.kl + offset)  # type: ignore[operator]
+            # A smoothing of 0 has to cancel a KL that is infinite.
+            kl = stats.kl.masked_fill(smoothing == 0, 0) if isinstance(smoothing, torch.Tensor) else stats.kl
+            losses = (1 - smoothing) * losses + smoothing / classes * (total * kl + offset)  # type: ignore[operator]
         if isinstance(z_loss, torch.Tensor) or z_loss:
             losses = losses + z_loss * stats.logsumexp.square()
         return losses if token_weight is None else losses * token_weight

@@ -15,7 +15,7 @@ def average(totals: torch.Tensor, params: Params) -> tuple[torch.Tensor, torch.T
     """The reduced loss, and what its sum was divided by, which is NaN after a fault."""
     loss, row_count, faults = totals.unbind()
     if params["by_row_count"]:
-        divisor = row_count.masked_fill(row_count == 0, 1)
+        divisor = row_count.masked_fill(row_count == 0, params.get("empty_divisor", 1))
     else:
         given = params["denominator"] + torch.zeros_like(loss)
         divisor = torch.where((given > 0) & (given < torch.inf), given, torch.nan).where(row_count > 0, 1.0)

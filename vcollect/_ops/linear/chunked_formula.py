@@ -12,57 +12,76 @@ from vcollect._ranks import checks
 from vcollect._ranks.headers import SHARED_ERRORS
 
 
-class ChunkedFormula:
-    """The losses keep their graph if it leads to anything but the statistics, such as a tensor in `row_args`
-    or in the closure of `fn`. Autograd gives those their gradients as usual."""
+class TrainedClosure(Exception):
+    """`fn` has a tensor in its closure that requires a gradient, which only a real backward can give it."""
 
-    def __init__(self, formula: Formula, differentiable: int) -> None:
-        """The first `differentiable` outputs have a gradient."""
-        self._formula, self._differentiable = formula, differentiable
+
+class ChunkedFormula:
+    """It also collects the gradients of the `row_args` that are `trained`, undivided as all others are."""
+
+    def __init__(self, formula: Formula, differentiable: int, sources: Sequence[torch.Tensor]) -> None:
+        """The first `differentiable` outputs have a gradient, which goes to the `sources`."""
+        self._formula, self._differentiable, self._row_args = (
+            formula,
+            differentiable,
+            list(formula.row_args.values()),
+        )
+        self._trained = [
+            at for at, x in enumerate(self._row_args) if isinstance(x, torch.Tensor) and x.requires_grad
+        ]
+        self.trained = [self._row_args[at] for at in self._trained]
+        self._sources = [*sources, *self.trained]
         self._parts: list[RowLosses] = []
+        self._grads: list[Sequence[torch.Tensor]] = []
         self._error: Exception | None = None
 
     def upstream_of(
         self, selection: Selection, chunk: Chunk, outputs: Sequence[torch.Tensor], row_status: torch.Tensor
     ) -> Sequence[torch.Tensor]:
         self._selection = selection
-        leaves = [x.detach().requires_grad_() for x in outputs[: self._differentiable]]
+        given = [*outputs, *[self._of_chunk(x, chunk) for x in self._row_args]]
+        places = [*range(self._differentiable), *[len(outputs) + at for at in self._trained]]
         # Under activation checkpointing, asking for a saved tensor would run this whole forward pass again.
-        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
-        with torch.enable_grad(), hooks:
-            row_args = [
-                rows_of(x, chunk.rows, len(selection.shape)) if has_rows(x) else x
-                for x in self._formula.row_args.values()
-            ]
-            # Copies, which `fn` may change in place.
-            rows = self._evaluate(
-                [x.clone() for x in (*leaves, *outputs[len(leaves) :])], row_status, row_args
-            )
-        grads: Sequence[torch.Tensor] = (
-            [torch.zeros_like(x) for x in leaves]
-            if not rows.losses.requires_grad
-            else torch.autograd.grad(
-                rows.losses, leaves, torch.ones_like(rows.losses), retain_graph=True, materialize_grads=True
-            )
-        )
-        if not depends_on_others(rows.losses, leaves):
-            rows = rows._replace(losses=rows.losses.detach())
-            for leaf in leaves:
-                leaf.register_hook(_refuse_gradient)
-        self._parts.append(rows)
-        return grads
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+            starts = _DeadEnd.apply([given[at] for at in places], *self._sources)
+            for at, x in zip(places, starts, strict=True):
+                given[at] = x.clone()  # which `fn` may change in place
+            rows = self._evaluate(given[: len(outputs)], row_status, given[len(outputs) :])
+        if depends_on_others(rows.losses, starts):
+            raise TrainedClosure
+        if rows.losses.requires_grad:
+            ones = torch.ones_like(rows.losses)
+            grads = torch.autograd.grad(rows.losses, starts, ones, retain_graph=True, materialize_grads=True)
+        else:
+            grads = tuple(map(torch.zeros_like, starts))
+        self._parts.append(rows._replace(losses=rows.losses.detach()))
+        self._grads.append([x.detach() for x in grads[self._differentiable :]])
+        return grads[: self._differentiable]
 
     def result(self) -> RowLosses:
         """For all rows."""
         if self._error is not None:
             raise self._error
-        join, first = self._selection.join, self._parts[0]
-        losses = join([part.losses for part in self._parts])
-        if first.metrics is None:
-            return RowLosses(losses, None)
-        return RowLosses(
-            losses, tuple(map(join, zip(*[part.metrics or () for part in self._parts], strict=True)))
+        join = self._selection.join
+        losses, metrics = (
+            join([part.losses for part in self._parts]),
+            [part.metrics or () for part in self._parts],
         )
+        return RowLosses(
+            losses, None if self._parts[0].metrics is None else tuple(map(join, zip(*metrics, strict=True)))
+        )
+
+    def totals(self) -> list[torch.Tensor]:
+        """The gradients of those that are `trained`."""
+        return [
+            self._selection.join(parts) if has_rows(x) else torch.stack(parts).sum()
+            for x, parts in zip(self.trained, zip(*self._grads, strict=True), strict=True)
+        ]
+
+    def _of_chunk(self, x: Any, chunk: Chunk) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return rows_of(x.detach(), chunk.rows, len(self._selection.shape)) if has_rows(x) else x.detach()
 
     def _evaluate(
         self, outputs: Sequence[torch.Tensor], row_status: torch.Tensor, row_args: Sequence[Any]
@@ -76,8 +95,17 @@ class ChunkedFormula:
             return RowLosses(row_status, None)
 
 
-def _refuse_gradient(_: torch.Tensor) -> None:
-    raise RuntimeError(
-        "a statistic that token_loss gave to fn has been kept and differentiated, and over LinearLogits its "
-        "gradient would be lost. Make it a part of the loss that fn returns, or use logit_stats"
-    )
+class _DeadEnd(torch.autograd.Function):
+    """Copies of values that came from the `sources`. The chunk's own gradient stops short of this node, so
+    any that reaches it is from a tensor that `fn` has kept."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Sequence[torch.Tensor], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple([x.clone() for x in values])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        raise RuntimeError(
+            "a tensor that token_loss gave to fn has been kept and differentiated, and over LinearLogits its "
+            "gradient would be lost. Make it a part of the loss that fn returns, or use logit_stats"
+        )

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect import _tracing
 from vcollect._ops.linear.plan import ChunkPlan
 from vcollect._ops.linear.rows import Rows, rows_of
 from vcollect._ops.products import linear
+from vcollect._ranks import collectives
 
 Inputs = Sequence[Any]
 """Three tensors for each of the logits, as `plan.tensors_of` gives them."""
@@ -46,14 +48,25 @@ def may_skip(plan: ChunkPlan, like: torch.Tensor) -> bool:
     return not (like.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def rows_that_count(params: backend.Params, row_dims: int) -> torch.Tensor | None:
+def rows_that_count(params: backend.Params, row_dims: int, vocab: ProcessGroup | None) -> torch.Tensor | None:
     """Their numbers, unless there are neither labels nor a mask. It waits for the device."""
     counts = None if params.get("mask") is None else params["mask"] != 0
     if (labels := params["labels"]) is not None:
         wanted = labels != params["ignore_index"]
         wanted = wanted.any(-1) if wanted.ndim > row_dims else wanted
         counts = wanted if counts is None else counts & wanted
-    return None if counts is None else counts.reshape(-1).nonzero()[:, 0]
+    if counts is None or vocab is None:
+        return None if counts is None else counts.reshape(-1).nonzero()[:, 0]
+    # Ranks that chose other rows would merge the states of different tokens.
+    counts = counts.reshape(-1)
+    places = torch.arange(1, len(counts) + 1, device=counts.device)
+    summary = torch.stack([counts.sum(), (places * counts).sum(), (places * places * counts).sum()])
+    first, *others = collectives.gather(summary, vocab, sizes_agree=True).tolist()
+    if any(other != first for other in others):
+        raise ValueError(
+            "the ranks of vocab disagree on which rows count; expected the same labels and mask on all"
+        )
+    return (~counts).to(torch.uint8).argsort(stable=True)[: first[0]]
 
 
 class Chunk(NamedTuple):

@@ -8,10 +8,10 @@ import torch
 from vcollect import _backend as backend
 from vcollect._ops.autograd import apply, first_order, save
 from vcollect._ops.linear import operators, passes
-from vcollect._ops.linear.chunked_formula import ChunkedFormula
+from vcollect._ops.linear.chunked_formula import ChunkedFormula, TrainedClosure
 from vcollect._ops.linear.chunks import Inputs
 from vcollect._ops.linear.logits import Logits
-from vcollect._ops.linear.plan import EARLY, PER_ROW, ChunkPlan, tensors_of
+from vcollect._ops.linear.plan import EARLY, LATE, PER_ROW, ChunkPlan, tensors_of
 from vcollect._ops.losses import formula as formulas
 from vcollect._ops.losses.formula import Formula, RowLosses
 from vcollect._ops.losses.plan import Call
@@ -28,24 +28,40 @@ def compute(
         x.detach() if not plan.needs[at] and _would_be_recorded(x) else x for at, x in enumerate(inputs)
     ]
     per_row = {name: params[name] for name in ("labels", "mask") if name in params}
-    if plan.when != EARLY:
-        outputs = apply(_PerRowOutputs, inputs, (call, plan, per_row), _without_gradient)
-        return formulas.finish(call, formula, outputs, params)
+    if plan.when == EARLY:
+        try:
+            return _with_early_gradient(call, plan, inputs, per_row, params, formula)
+        except TrainedClosure:
+            plan = plan._replace(when=LATE)
+    outputs = apply(_PerRowOutputs, inputs, (call, plan, per_row), _without_gradient)
+    return formulas.finish(call, formula, outputs, params)
 
-    data = [None if x is None else x.detach() for x in inputs]
+
+def _with_early_gradient(
+    call: Call,
+    plan: ChunkPlan,
+    inputs: Inputs,
+    per_row: backend.Params,
+    params: backend.Params,
+    formula: Formula | None,
+) -> Any:
+    data, indices = (
+        [None if x is None else x.detach() for x in inputs],
+        [at for at, needed in enumerate(plan.needs) if needed],
+    )
+    trained, more_totals = [inputs[at] for at in indices], []
     if formula is None:
         found = operators.forward(call, plan, data, per_row)
         rows = RowLosses(found["loss"], None)
     else:
-        chunked = ChunkedFormula(formula, len(call.plan.loss.upstream))
+        chunked = ChunkedFormula(formula, len(call.plan.loss.upstream), trained)
         found = passes.forward(call, plan, data, per_row, chunked.upstream_of)
         rows = formulas.agreed(call, found["row_status"], chunked.result)
+        trained, more_totals = trained + chunked.trained, chunked.totals()
     # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
     loss, divisor = formulas.reduce(call, rows.losses, found["row_status"], params, formula)
-    trained = [index for index, needed in enumerate(plan.needs) if needed]
-    totals = [found[f"total{index}"] for index in trained]
-    loss = apply(_ScaledTotals, [loss, *[inputs[index] for index in trained]], (call, divisor, totals))
-    return formulas.with_metrics(loss, rows)
+    totals = [found[f"total{at}"] for at in indices] + more_totals
+    return formulas.with_metrics(apply(_ScaledTotals, trained, (call, loss, divisor, totals)), rows)
 
 
 def _would_be_recorded(x: torch.Tensor | None) -> bool:
@@ -61,11 +77,11 @@ def _scaled(total: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> to
 
 
 class _ScaledTotals(torch.autograd.Function):
-    """Passes a reduced loss on, and gives the inputs the gradients that forward has formed, undivided."""
+    """Returns a reduced loss, and gives the inputs the gradients that forward has formed, undivided."""
 
     @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, *arguments: Any) -> torch.Tensor:
-        inputs, (call, divisor, totals) = arguments[:-3], arguments[-3:]
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        inputs, (call, loss, divisor, totals) = arguments[:-4], arguments[-4:]
         save(ctx, divisor, *totals, *inputs)  # the inputs, so that a second derivative raises
         ctx.name, ctx.checked = call.name, checks.mesh_to_check(call.vocab, call.batch)
         return loss.clone()
@@ -76,7 +92,7 @@ class _ScaledTotals(torch.autograd.Function):
         checks.same_upstream(ctx.name, ctx.checked, upstream)
         count, factor = len(saved) // 2, upstream / saved[0]
         grads = [_scaled(saved[1 + index], factor, saved[1 + count + index].dtype) for index in range(count)]
-        return upstream if ctx.needs_input_grad[0] else None, *grads, None, None, None
+        return *grads, None, None, None, None
 
 
 def _outputs(call: Call, found: passes.Found) -> tuple[torch.Tensor, ...]:

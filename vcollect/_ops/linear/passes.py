@@ -51,7 +51,11 @@ def forward(
     A "total" is an input's gradient, by default for an upstream gradient of 1 in the first output.
     """
     loss, shape = call.plan.loss, inputs[0].shape[:-1]
-    index = rows_that_count({**call.plan.params, **params}, len(shape)) if may_skip(plan, inputs[0]) else None
+    index = (
+        rows_that_count({**call.plan.params, **params}, len(shape), call.vocab)
+        if may_skip(plan, inputs[0])
+        else None
+    )
     selection, parts = Selection(shape, index), []
     gradients = Gradients(call, plan, inputs, selection) if plan.when in (EARLY, PER_ROW) else None
     upstream: Sequence[Any] = [

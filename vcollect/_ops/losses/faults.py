@@ -11,13 +11,20 @@ from vcollect._ranks.columns import Coverage
 
 
 def raise_any(
-    call: Call, results: backend.Results, coverage: Coverage | None, params: backend.Params
+    call: Call,
+    results: backend.Results,
+    coverage: Coverage | None,
+    params: backend.Params,
+    known: str | None = None,
 ) -> None:
-    """It waits for the device. Call it after the last collective, so that no rank is left waiting."""
+    """`known` is a fault that the caller has found.
+
+    It waits for the device. Call it after the last collective, so that no rank is left waiting.
+    """
     row_status, denominator, checking = results["row_status"], params["denominator"], checks.active()
     # A fault on any rank of `batch` shows in the divisor.
     failed = math.isnan((results["divisor"] if "divisor" in results else row_status.sum()).item())
-    message = None if coverage is None else coverage.coverage_error()
+    message = (None if coverage is None else coverage.coverage_error()) or known
     if failed and message is None:
         if len(faulty := row_status.isnan().nonzero()):
             message = _row_error(call, coverage, params, tuple(faulty[0].tolist()))

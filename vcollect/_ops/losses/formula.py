@@ -22,9 +22,11 @@ class Formula(NamedTuple):
     row_args: dict[str, Any]
     """By their names in messages. One that `has_rows` starts with the rows' shape."""
     check: Callable[..., None] | None = None
-    """Raises for bad arguments of its own. It takes the `LossPlan`, the labels, the mask and `row_args`."""
+    """Raises for bad arguments of its own. It takes the `LossPlan`, the labels and `row_args`."""
     weights_name: str | None = None
     """If given, "mean" divides by the sum of this one of `row_args`, and not by the number of rows."""
+    fault: Callable[..., str | None] | None = None
+    """Says what is wrong with the data, if anything. It takes which rows count, and `row_args`."""
 
 
 class RowLosses(NamedTuple):
@@ -97,11 +99,11 @@ def _harmless(x: Any, counts: torch.Tensor) -> Any:
     return x.where(_like(counts, x), x.detach().nan_to_num(0, 0, 0))
 
 
-def depends_on_others(losses: torch.Tensor, known: Sequence[Any]) -> bool:
+def depends_on_others(losses: Any, known: Sequence[Any]) -> bool:
     """Whether the graph of `losses` reaches any leaf other than by way of the `known` tensors."""
     known = [x for x in known if isinstance(x, torch.Tensor) and x.requires_grad]
     seen = {get_gradient_edge(x).node for x in known}
-    waiting = [get_gradient_edge(losses).node] if losses.requires_grad else []
+    waiting = [get_gradient_edge(losses).node] if getattr(losses, "requires_grad", False) else []
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
@@ -118,10 +120,14 @@ def without_shared_gradients(formula: Formula) -> Formula:
 
     def checked(outputs: Sequence[torch.Tensor], *row_args: Any) -> Any:
         result = formula.fn(outputs, *row_args)
-        losses = result[0] if isinstance(result, (tuple, list)) and result else result
-        if isinstance(losses, torch.Tensor) and depends_on_others(
-            losses, [*outputs, *filter(has_rows, row_args)]
-        ):
+        if torch.compiler.is_compiling():  # which has no graph to walk, and drops the unused second call
+            detached = [x.detach() if has_rows(x) else x for x in row_args]
+            is_shared = getattr(
+                _losses_in(formula.fn([x.detach() for x in outputs], *detached)), "requires_grad", False
+            )
+        else:
+            is_shared = depends_on_others(_losses_in(result), [*outputs, *filter(has_rows, row_args)])
+        if is_shared:
             raise ValueError(
                 "fn uses a tensor that requires a gradient and has no rows, while a DTensor splits the "
                 "rows, so it would get only this rank's part. Pass it among row_args, expanded to the "
@@ -129,7 +135,11 @@ def without_shared_gradients(formula: Formula) -> Formula:
             )
         return result
 
-    return formula if torch.compiler.is_compiling() else formula._replace(fn=checked)
+    return formula._replace(fn=checked)
+
+
+def _losses_in(result: Any) -> Any:
+    return result[0] if isinstance(result, (tuple, list)) and result else result
 
 
 def agreed(call: Call, like: torch.Tensor, find: Callable[[], RowLosses]) -> RowLosses:
@@ -148,15 +158,18 @@ def reduce(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The loss as its reduction says, and any divisor. It raises for a fault, if the plan does."""
     plan, results = call.plan, {"row_status": row_status}
-    params = {**plan.params, **per_call}
+    params, fault = {**plan.params, **per_call}, None
+    if plan.raises_on_data and formula is not None and formula.fault is not None:
+        fault = formula.fault(row_status > 0, *formula.row_args.values())
     if plan.reduction != "none":
-        counts = row_status
+        counts = row_status if fault is None else row_status * torch.nan  # which tells the other ranks
         if formula is not None and formula.weights_name is not None and params["by_row_count"]:
             counts = torch.where(row_status > 0, formula.row_args[formula.weights_name], row_status)
+            params["empty_divisor"] = torch.inf  # weights that are all 0 give 0, as no rows do
         losses, results["divisor"] = apply(_Average, (losses,), (counts, call, params), _average)
     if plan.raises_on_data:
         assert call.coverages is not None
-        faults.raise_any(call, results, call.coverages[-1], params)
+        faults.raise_any(call, results, call.coverages[-1], params, fault)
     return losses, results.get("divisor")
 
 
