@@ -16,6 +16,7 @@ EXCUSES = (
     "only root can",
     "only the main thread receives signals",
     "this torch has no",
+    "virtual ranks do not compile",  # test_real_ranks.py runs these
     "needs liger_kernel",  # it needs a CUDA build of torch, so the step `newest` requires it
 )
 

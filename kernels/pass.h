@@ -128,8 +128,8 @@ template <class Pass, int N>
 VC_INLINE void map_label(const Pass& pass, const typename Pass::Row& row, const Place& place, Real (&y)[N]) {
   if constexpr (kHasLabel<Pass>) {
     if (!place.may_hold(row.label_column)) return;
-    const auto label = place.index_of(row.label_column);
-    VC_EACH(i, N) y[i] = select(label == i, pass.at_label(row, y[i]), y[i]);
+    const Element label = place.find(row.label_column);
+    VC_EACH(i, N) y[i] = select(label.is(i), pass.at_label(row, y[i]), y[i]);
   }
 }
 

@@ -155,22 +155,28 @@ VC_INLINE Real fetch(const float* data, RowIndex index, int stride) {
   return x;
 }
 
+// One of the elements of a Place, or none.
+struct Element {
+  int offset = -1;  // from the first column
+
+  VC_INLINE Mask is(int index) const { return lane_numbers() + index * kLanes == offset; }
+  VC_INLINE Mask is_any() const { return lane_numbers() == offset % kLanes; }
+};
+
 // Where elements lie in their row: element i of lane l is in column `column + i * kLanes + l`. Only the first
 // `lanes` have their `vectors` elements, and the rest is padding.
 struct Place {
   int64_t column;
   int lanes, vectors;
 
-  // Whether `index_of` could find that column. For one vector, a mispredicted branch would cost more.
+  // Whether `find` could find that column. For one vector, a mispredicted branch would cost more.
   VC_INLINE bool may_hold(int64_t wanted) const {
-    return vectors == 1 || uint64_t(wanted - column) < uint64_t(vectors * kLanes);
+    return vectors == 1 || __builtin_expect(uint64_t(wanted - column) < uint64_t(vectors * kLanes), 0);
   }
 
-  // For each lane, which of its elements is in that column, or -1.
-  VC_INLINE Mask index_of(int64_t wanted) const {
+  VC_INLINE Element find(int64_t wanted) const {
     const uint64_t at = wanted - column;
-    const int lane = at < uint64_t((vectors - 1) * kLanes + lanes) ? at % kLanes : -1;
-    return (lane_numbers() != lane) | int(at / kLanes % vectors);
+    return {at < uint64_t((vectors - 1) * kLanes + lanes) ? int(at) : -1};
   }
 
   VC_INLINE Mask exists(int) const { return first_lanes(lanes); }

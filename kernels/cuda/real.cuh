@@ -66,6 +66,14 @@ VC_INLINE Real fast_divide(Real a, Real b) {
 VC_INLINE int64_t first_row(RowIndex index) { return index; }
 VC_INLINE Real fetch(const float* data, RowIndex index, int stride) { return data[index * stride]; }
 
+// One of the elements of a Place, or none.
+struct Element {
+  int index = -1;
+
+  VC_INLINE bool is(int i) const { return index == i; }
+  VC_INLINE bool is_any() const { return index >= 0; }
+};
+
 // Where a thread's elements lie in their row: in `packs` runs of `pack` columns, which start `stride` apart.
 // Only the first `count` elements exist, and the rest are padding.
 struct Place {
@@ -73,19 +81,19 @@ struct Place {
   int64_t column;
   int stride, pack, packs;
 
-  // Whether `index_of` could find that column. It seldom can.
+  // Whether `find` could find that column. It seldom can.
   VC_INLINE bool may_hold(int64_t wanted) const {
     return uint64_t(wanted - column) < uint64_t((packs - 1) * stride + pack);
   }
 
-  // Which element is in a column that it `may_hold`, or -1.
-  VC_INLINE int index_of(int64_t wanted) const {
+  // The element in a column that it `may_hold`, if there is one.
+  VC_INLINE Element find(int64_t wanted) const {
     int index = -1;
     VC_EACH(u, packs) {
       const int at = int(wanted - column) - u * stride;
       if (at >= 0 && at < pack) index = u * pack + at;
     }
-    return index < count ? index : -1;
+    return {index < count ? index : -1};
   }
 
   VC_INLINE bool exists(int index) const { return index < count; }

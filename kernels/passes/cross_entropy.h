@@ -50,14 +50,14 @@ struct CrossEntropy : CrossEntropyParams {
   template <int N>
   VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[1][N], const Place& place) const {
     Real others[N];
-    const auto label = leave_out_label(row, place, logits[0], others);
+    const Element label = leave_out_label(row, place, logits[0], others);
     if (label_smoothing.get() != 0) {
       const Real next = state.others.max_with(others);
       const auto below = [&](int i) VC_LAMBDA {
-        return select(place.exists(i) & (label != i), others[i] - next, splat(0.0f));
+        return select(place.exists(i) & !label.is(i), others[i] - next, splat(0.0f));
       };
       state.logit_sum = state.logit_sum_below(next) + sum_of<N>(below);
-      state.classes += place.size() - select(label >= 0, splat(1.0f), splat(0.0f));
+      state.classes += place.size() - select(label.is_any(), splat(1.0f), splat(0.0f));
     }
     state.others.absorb(others, kLog2e);
   }

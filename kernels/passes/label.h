@@ -22,15 +22,15 @@ VC_INLINE LabelledRow labelled_row(const Labels& labels, RowIndex index) {
   return {{skipped, splat(skipped ? 0.0f : 1.0f)}, here ? int64_t(column) : -1};
 }
 
-// Copies the logits, with -inf in place of the label's. Returns its index among them, or -1.
+// Copies the logits, with -inf in place of the label's. Returns which that is.
 template <int N>
-VC_INLINE auto leave_out_label(const LabelledRow& row, const Place& place, const Real (&logits)[N],
-                               Real (&others)[N]) {
-  auto label = decltype(place.index_of(0)){} - 1;
+VC_INLINE Element leave_out_label(const LabelledRow& row, const Place& place, const Real (&logits)[N],
+                                  Real (&others)[N]) {
+  Element label;
   VC_EACH(i, N) others[i] = logits[i];
   if (place.may_hold(row.label_column)) {
-    label = place.index_of(row.label_column);
-    VC_EACH(i, N) others[i] = select(label == i, splat(-kInf), others[i]);
+    label = place.find(row.label_column);
+    VC_EACH(i, N) others[i] = select(label.is(i), splat(-kInf), others[i]);
   }
   return label;
 }

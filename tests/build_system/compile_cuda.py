@@ -24,8 +24,7 @@ IN_PART = (Target("sm_75"), Target("sm_80"), Target("sm_100"))
 WITH_OLD_NVRTC = Target("sm_70")
 
 ALLOWED_SPILLS = {
-    f"logit_stats-{dtype}-rows-packed{split}": "a few words wait out the main loop, which touches no stack"
-    for dtype in ("bf16", "f16")
+    f"logit_stats-bf16-rows-packed{split}": "a few words wait out the main loop, which touches no stack"
     for split in ("", "-split")
 }
 """The names of the kernels that may spill registers on IN_FULL, each with the reason why that is accepted."""

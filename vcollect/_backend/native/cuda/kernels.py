@@ -70,7 +70,8 @@ def reduce_rows(variant: Variant, pack: int, *, unaligned: bool = False, merges:
     compute_bound = sizes == [2, 2] and pack > 1 and not unaligned
     batch = 3 if compute_bound else _row_batch(variant, pack)
     if len(sizes) == 1:
-        threads, resident_blocks = BLOCK, 5 if sizes == [4] else 4
+        is_heavy = variant.name == "logit_stats" or (variant.name == "cross_entropy" and pack == 1)
+        threads, resident_blocks = BLOCK, 5 if sizes == [4] and not is_heavy else 4
     elif _has_two_states(variant):
         threads, resident_blocks = BLOCK // 2, 5
     elif len(sizes) == 2:
@@ -115,8 +116,9 @@ def map_columns(variant: Variant, pack: int) -> Kernel:
 
 def tiles(variant: Variant, pack: int) -> Kernel:
     """`threads` is the most that a tile can have."""
-    # Losses, and a gradient with three upstreams, need more registers than the rest.
-    is_lean = pack == 1 and not variant.spec.saved_fields and variant.name != "logit_stats.gradient"
+    # Losses, and some gradients that follow a label, need more registers than the rest.
+    is_heavy = variant.name == "logit_stats.gradient" or variant.label == "cross_entropy_gradient-f32"
+    is_lean = pack == 1 and not variant.spec.saved_fields and not is_heavy
     resident_blocks = 3 if len(variant.input_types) > 1 else 6 if is_lean else 5
     elements = _MAP_SLICE if variant.spec.outputs else _reduce_slice(variant)
     return Kernel(variant, "tiles", BLOCK, resident_blocks, pack, slice=elements)
