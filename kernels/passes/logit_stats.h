@@ -147,7 +147,9 @@ struct LogitStatsGradient : LogitStatsGradientParams {
 
   VC_INLINE Row row_from(const LogitStatsSaved& stats, bool skipped, RowIndex index) const {
     const auto scaled = [&](const PerRow& grad) VC_LAMBDA {
-      return grad.data ? fetch(grad, index) * temperature.inverse_temperature.get() : Real{};
+      // Something is loaded either way: behind a branch, each load would wait for the one before it.
+      const Real loaded = fetch(grad.data ? grad.data : saved, index, grad.stride);
+      return grad.data ? loaded * temperature.inverse_temperature.get() : Real{};
     };
     const Real inverse_sum = 1.0f / stats.softmax.sum(), label_share = scaled(grad_logprob) * inverse_sum;
     const Real slope = scaled(grad_entropy) * -kLn2 * inverse_sum;

@@ -56,7 +56,7 @@ def test_a_count_of_rows_stays_exact_past_float32():
     rows = 2**24 + 2**20 + 1  # which also takes three levels of the sum tree
     logits, labels = torch.zeros(rows, 2, device="cuda"), torch.zeros(rows, dtype=torch.int64, device="cuda")
     params = {"labels": labels, "ignore_index": -100, "vocab_start": 0, "shard_width": 2, "vocab_ranks": 1}
-    params |= {"label_smoothing": 0.0, "by_row_count": True, "denominator": 1.0}
+    params |= {"label_smoothing": 0.0, "z_loss": 0.0, "by_row_count": True, "denominator": 1.0}
     totals = _backend.run(_backend.Reduction("cross_entropy", (1,), ("totals",)), (logits,), params)["totals"]
     assert totals.tolist() == [pytest.approx(rows * 0.6931471805599453, rel=1e-6), rows, 0]
 

@@ -12,11 +12,16 @@ from vcollect._backend.passes import Params, Tensors
 from vcollect._backend.requests import Map, Reduction
 
 _UNKNOWN = object()
+_NOT_TENSORS = frozenset((int, float, bool, type(None)))  # `isinstance` is slow to say no
 
 
 def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
     # A kernel gets no strides for a parameter.
-    tensors = {name: _dense(x) for name, x in params.items() if isinstance(x, torch.Tensor)}
+    tensors = {
+        name: _dense(x)
+        for name, x in params.items()
+        if type(x) not in _NOT_TENSORS and isinstance(x, torch.Tensor)
+    }
     params, call = {**params, **tensors}, (request, *tensors)
     key = plans.key_of(call, inputs)
     if key is None:

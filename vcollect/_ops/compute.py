@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vcollect._ops import dtensors, planning, schedules
+from vcollect._ops import dtensors, planning
 from vcollect._ops.autograd import apply
 from vcollect._ops.dtensor_logits import has_dtensor, split_logits
 from vcollect._ops.linear import function as linear
@@ -40,49 +40,43 @@ def compute(
     `describe(dtype, *options)` checks the loss's own options. `logits` are in the order of its kernels, and
     `logit_names` are what the user calls them.
     """
-    if has_dtensor(*logits):
-        run = functools.partial(
-            compute, name, describe, options, logit_names=logit_names, reduction=reduction
-        )
-        rows = labels_name, labels, mask, denominator, formula
-        return _on_dtensors(run, logits, logit_names, reduction, sharding, *rows)
+    like, is_linear = logits[0], False
+    if type(like) is not torch.Tensor or type(logits[-1]) is not torch.Tensor:
+        if has_dtensor(*logits):
+            run = functools.partial(
+                compute, name, describe, options, logit_names=logit_names, reduction=reduction
+            )
+            rows = labels_name, labels, mask, denominator, formula
+            return _on_dtensors(run, logits, logit_names, reduction, sharding, *rows)
+        if is_linear := isinstance(like, LinearLogits) or isinstance(logits[-1], LinearLogits):
+            like = data_of(logits[logit_names.index(min(logit_names))])  # the student's
     mesh, placement = UNSPLIT if sharding is None else resolve(sharding)
-    like, as_tensor, number, reusable = logits[0], None, None, True
-    if is_linear := isinstance(like, LinearLogits) or isinstance(logits[-1], LinearLogits):
-        like = data_of(logits[logit_names.index(min(logit_names))])
+    as_tensor = number = None
     if denominator is not None:
         denominator = row_arguments.as_number_if_possible(denominator, like)
         as_tensor, number = row_arguments.for_plan(denominator)
-    if (schedules.has_tensor(options) or torch.compiler.is_compiling()) and isinstance(like, torch.Tensor):
-        options = tuple([schedules.placed(option, like) for option in options])
-        reusable = not schedules.has_tensor(options)
     options = logit_names, formula is not None, reduction, number, placement, describe, *options
-    make: Callable[..., Any]
+    make: Callable[..., Any] = plan_for_logits
+    tensors: tuple[Any, ...] = like, logits[1] if len(logits) > 1 else None, labels, mask, as_tensor
     if is_linear:
-        make, (tensors, settings) = linear_plan.make, linear_plan.take_apart(logits)
-        tensors, options = (*tensors, labels, mask, as_tensor), (settings, *options)
-    else:
-        make, tensors = (
-            plan_for_logits,
-            (like, logits[1] if len(logits) > 1 else None, labels, mask, as_tensor),
-        )
+        of_layers, settings = linear_plan.take_apart(logits)
+        make, tensors, options = linear_plan.make, (*of_layers, *tensors[2:]), (settings, *options)
 
-    plan: Any
     if sharding is None and formula is None:
-        plan = planning.find(make, tensors, options, reusable)
+        plan = planning.find(make, tensors, options)
     else:
         named = by_name(logits, logit_names)
-
-        def find() -> Any:
-            found: Any = planning.find(make, tensors, options, reusable)
-            if formula is not None:
-                if formula.check is not None:
-                    formula.check(found.loss if is_linear else found, labels, *formula.row_args.values())
-                formulas.check_row_args(formula, like)
-            return found
-
-        agreed, more = linear_plan.facts if is_linear else facts, (labels, mask, denominator, placement)
-        plan = checks.validate(name, mesh, like, find, lambda found: agreed(found, named, *more))  # type: ignore[operator]
+        find = functools.partial(_find_and_check, make, tensors, options, formula, like, labels)
+        more: dict[str, Any] = {
+            "named": named,
+            "labels": labels,
+            "mask": mask,
+            "denominator": denominator,
+            "placement": placement,
+        }
+        plan = checks.validate(
+            name, mesh, like, find, functools.partial(linear_plan.facts if is_linear else facts, **more)
+        )
         _expect_shards(named, mesh[0])
 
     if is_linear:
@@ -94,6 +88,23 @@ def compute(
     call = Call(name, plan, *mesh, [])
     outputs = apply(LossFunction, logits, (call, params), without_gradient, plan.mode)
     return formulas.finish(call, formula, outputs, params)
+
+
+def _find_and_check(
+    make: Callable[..., Any],
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    formula: Formula | None,
+    like: torch.Tensor,
+    labels: torch.Tensor | None,
+) -> Any:
+    """The plan, which knows nothing of a formula's own arguments."""
+    plan = planning.find(make, tensors, options)
+    if formula is not None:
+        if formula.check is not None:
+            formula.check(plan.loss if make is linear_plan.make else plan, labels, *formula.row_args.values())
+        formulas.check_row_args(formula, like)
+    return plan
 
 
 def _expect_shards(named: dict[str, Logits], vocab: Any) -> None:

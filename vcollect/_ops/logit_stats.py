@@ -242,7 +242,10 @@ def stats_loss(
         raise ValueError("kl_temperature is given without a teacher; expected both, or temperature alone")
     passes = ("teacher_stats" if has_teacher else "logit_stats",)
     values = _VALUES[: 4 + has_teacher]
-    return Loss(passes, params, options, labels_name, values, outputs, takes_picks, p_index=int(has_teacher))
+    upstream = tuple([f"grad_{name}" for name in outputs if name != "argmax"])
+    return Loss(
+        passes, params, options, labels_name, values, outputs, upstream, takes_picks, p_index=int(has_teacher)
+    )
 
 
 def _outputs(has_ids: bool, entropy: bool, argmax: bool, has_teacher: bool) -> tuple[str, ...]:

@@ -15,17 +15,15 @@ from vcollect._tracing import is_watched
 Plan = TypeVar("Plan")
 
 
-def find(
-    make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...], reusable: bool = True
-) -> Plan:
+def find(make: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
     """`make(untraced, *tensors, *options)`, which checks the arguments, or what it returned for a like call.
 
     `make` may depend only on the options, the grad mode, `checks.active()`, and what `plans.key_of` notes.
     `untraced` tells it that the plan will serve only calls which no tracer, mode or subclass has to see.
     Plans outlive process groups, so neither they nor the options may hold one. With a tensor among the
-    options, a plan is not `reusable`.
+    options, no plan is kept.
     """
-    if is_watched() or not reusable:
+    if is_watched():
         return make(False, *tensors, *options)
     # With the types, since 1, 1.0 and True are equal, but not all are valid.
     call = make, torch.is_grad_enabled(), checks.in_checked_block(), options, *map(type, options + tensors)
@@ -37,7 +35,7 @@ def find(
         key = plans.key_of(call, tensors, ordinary=True)
     except (AttributeError, TypeError, RuntimeError):  # no tensor, no hash, or no strides or memory
         key = None
-    if key is None:
+    if key is None or any(isinstance(option, torch.Tensor) for option in options):
         return make(False, *tensors, *options)
     if (plan := plans.find(key)) is None:
         return plans.make_and_keep(key, functools.partial(make, True, *tensors, *options))

@@ -4,7 +4,6 @@ Such an option is a number or a 0-d tensor. A tensor stays on the device, where 
 does a float that torch.compile has seen change.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,13 +23,6 @@ _RANGES = {
     "label_smoothing": _FRACTION,
     "z_loss": (0.0, 1e30, "a number from 0 to 1e30"),
 }
-
-
-def has_tensor(options: Iterable[object]) -> bool:
-    for option in options:  # noqa: SIM110 (a generator would double the cost)
-        if isinstance(option, torch.Tensor):
-            return True
-    return False
 
 
 def at_hand(option: Any) -> Any:

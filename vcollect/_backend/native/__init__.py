@@ -72,7 +72,11 @@ class _Plan:
         """`run` trusts its caller, and a kernel would misread a tensor of another dtype."""
         for name, dtypes in self._tensor_dtypes.items():
             x = params[name]
-            if isinstance(x, torch.Tensor) and (x.dtype not in dtypes or x.device != self._device):
+            if (
+                type(x) is not float
+                and isinstance(x, torch.Tensor)
+                and (x.dtype not in dtypes or x.device != self._device)
+            ):
                 raise TypeError(f"{name} is {x.dtype} on {x.device}; expected {dtypes[0]} on {self._device}")
 
     def _on_own_gpu(self, method: Callable[..., Any], *arguments: Any) -> Any:

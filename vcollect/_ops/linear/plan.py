@@ -7,7 +7,7 @@ import torch
 
 from vcollect import _backend as backend
 from vcollect import _tracing
-from vcollect._ops import arguments
+from vcollect._ops import arguments, schedules
 from vcollect._ops.autograd import is_recorded
 from vcollect._ops.exchange import raises_on_data
 from vcollect._ops.linear import layers
@@ -101,7 +101,7 @@ def make(untraced: bool, *given: Any) -> LinearPlan:
     }
 
     dtype = backend.state_dtype(*[each.logits for each in dtypes.values()])
-    loss = _with_transform(describe, dtype, options, logits)
+    loss = _with_transform(describe, dtype, [schedules.placed(option, like) for option in options], logits)
     shapes = {_name_of_logits(name, x): x.shape for name, x in named.items()}
     denominator = number if denominator_tensor is None else denominator_tensor
     plan = loss_plan.check(loss, shapes, like, dtype, labels, mask, reduction, denominator, placement, True)

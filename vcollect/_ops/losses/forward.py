@@ -61,11 +61,10 @@ def outputs_of(plan: LossPlan, results: backend.Results) -> tuple[torch.Tensor, 
     """The loss's outputs for each row."""
     if len(plan.loss.values) == 1:
         return (results["values"],)
-    values = dict(zip(plan.loss.values, results["values"].unbind(), strict=True))
-    if plan.has_picks:
-        values["logprob"] = results["picked"]
+    values, place_of = results["values"], plan.loss.values.index
     # Detached, since autograd forbids changing in place a view that a Function returns.
-    return tuple([values[name].detach() for name in plan.loss.outputs])
+    outputs = [values[place_of(name)].detach() for name in plan.loss.outputs[int(plan.has_picks) :]]
+    return (results["picked"], *outputs) if plan.has_picks else tuple(outputs)
 
 
 def average_over_batch(call: Call, totals: torch.Tensor, params: backend.Params) -> backend.Results:

@@ -29,7 +29,7 @@ class LossFunction(torch.autograd.Function):
             save(ctx, *logits, *kept.values())
         if call.vocab is not None or call.batch is not None:
             ctx.checked = checks.mesh_to_check(call.vocab, None if call.plan.per_row else call.batch)
-        if type(value) is tuple:
+        if type(value) is tuple and len(value) > len(call.plan.loss.upstream):
             ctx.mark_non_differentiable(*value[len(call.plan.loss.upstream) :])
         return value
 

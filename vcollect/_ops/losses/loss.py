@@ -22,17 +22,14 @@ class Loss(NamedTuple):
     """All that the last pass gives for each row."""
     outputs: tuple[str, ...] = ("loss",)
     """Those that the call returns. Each has a gradient, but for "argmax", which comes last."""
+    upstream: tuple[str, ...] = ("grad_loss",)
+    """The parameters that take those gradients."""
     takes_picks: bool = False
     """Whether the labels may have one more dimension, of K ids for each row."""
     p_index: int = 0
     """Which of the logits are p in KL(p || q)."""
     transform: str | None = None
     """What the kernels apply to the logits as they load them."""
-
-    @property
-    def upstream(self) -> tuple[str, ...]:
-        """The parameters that take the gradients of the outputs."""
-        return tuple([f"grad_{name}" for name in self.outputs if name != "argmax"])
 
 
 def temperature_params(temperature: Scheduled, prefix: str = "") -> dict[str, Scheduled]:

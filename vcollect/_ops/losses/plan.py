@@ -7,7 +7,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
-from vcollect._ops import arguments
+from vcollect._ops import arguments, schedules
 from vcollect._ops.autograd import Mode, is_recorded
 from vcollect._ops.exchange import raises_on_data
 from vcollect._ops.losses import row_arguments
@@ -91,7 +91,8 @@ def plan_for_logits(
     dtype = backend.state_dtype(*[x.dtype for x in logits])
     denominator = denominator_number if denominator_tensor is None else denominator_tensor
     shapes = {name: x.shape for name, x in named.items()}
-    loss, per_row = describe(dtype, *options), has_formula or reduction == "none"
+    loss = describe(dtype, *[schedules.placed(option, first) for option in options])
+    per_row = has_formula or reduction == "none"
     plan = check(loss, shapes, first, dtype, labels, mask, reduction, denominator, placement, per_row)
 
     raises, recorded = raises_on_data(first, untraced), is_recorded(*logits)
