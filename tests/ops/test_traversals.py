@@ -12,10 +12,13 @@ import test_merge_states as merge_states
 import test_properties as properties
 import torch
 import torch.distributed as dist
-from harness import DTYPES, NAN, Draw, assert_value, on_ranks
+from harness import DTYPES, NAN, Draw, assert_gradient, assert_value, exact, on_ranks
+from shards import assert_close
+from test_bad_data import assert_fault
 
 import vcollect as vc
 from vcollect import _backend, _catalog
+from vcollect._catalog.logits import picked_gradient_size
 from vcollect._ops.losses.backward import Gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
@@ -253,6 +256,37 @@ def test_every_traversal_and_tail_of_a_composed_state(device, native_only, opera
         layout = properties.Layout(offset=seed % 2, step=1, gap=seed % 2, rotation=0)
         problem = properties.Problem(operation, shape, DTYPES[seed // 2 % 2], seed)
         properties.check(problem, [layout], properties.Split(), device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_tails_of_the_picks(device, backend, dtype):
+    for picks in (2, 3, 31, 32, 33, 65, 257):
+        draw = Draw(picks, device)
+        for rows in [(), (1,), (4,), (5,), (2, 3, 3)]:
+            x = draw.restride(draw.normal(*rows, 41).to(dtype)).requires_grad_()
+            ids = (draw.normal(*rows, picks) * 1e3).long() % 48
+            ids, wanted, wide = ids.where(ids < 41, -100), ids < 41, exact(x)
+            log_p, logprob = wide.log_softmax(-1), vc.logit_stats(x, ids).logprob
+            expected = log_p.gather(-1, ids * wanted) * wanted
+            assert_close(logprob, expected)
+            # One upstream gradient for each pick, with NaN for those that are ignored, and one for all.
+            for upstream in (draw.normal(*ids.shape).where(wanted, NAN), logprob.new_ones(()).expand_as(ids)):
+                (actual,) = torch.autograd.grad(logprob, x, upstream, retain_graph=True)
+                counted = upstream.double().where(wanted, 0)
+                (reference,) = torch.autograd.grad(expected, wide, counted, retain_graph=True)
+                assert_gradient(
+                    actual, reference, picked_gradient_size(log_p.exp(), ids * wanted, counted.abs())
+                )
+
+
+def test_one_id_decides_for_its_row_wherever_it_stands(device, backend):
+    x, place = Draw(0, device).normal(67, 9), torch.eye(67, dtype=torch.bool, device=device)
+    stats = vc.logit_stats(x, torch.where(place, 8, -100))
+    assert_close(stats.logprob, x.double().log_softmax(-1)[:, 8].diag())
+    assert_close(stats.logsumexp, x.double().logsumexp(-1))
+    for row in (0, 31, 32, 66):
+        ids, mask = torch.where(place, 9, 0), place[row]
+        assert_fault(lambda x: vc.logit_stats(x, ids, mask=mask).logsumexp, x, rf"9 in row \[{row}\]")
 
 
 def test_the_tails_of_merge_states(device, native_only):

@@ -18,7 +18,7 @@ _NOT_TENSORS = frozenset((int, float, bool, type(None)))  # `isinstance` is slow
 def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
     # A kernel gets no strides for a parameter.
     tensors = {
-        name: _dense(x)
+        name: memory.dense(x)
         for name, x in params.items()
         if type(x) not in _NOT_TENSORS and isinstance(x, torch.Tensor)
     }
@@ -38,7 +38,3 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
         return plain.run(request, inputs, params)
     plan.check(params)
     return plan.run(inputs, params)
-
-
-def _dense(x: torch.Tensor) -> torch.Tensor:
-    return memory.readable(x).contiguous()

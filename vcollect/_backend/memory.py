@@ -28,3 +28,8 @@ def readable(x: torch.Tensor) -> torch.Tensor:
             "with a parameter outside the forward and backward of its module"
         )
     return x.clone()
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """`readable`, for a kernel that gets no strides."""
+    return readable(x).contiguous()

@@ -70,7 +70,7 @@ PASSES = {
     "logit_stats.gradient": Pass("LogitStatsGradient", "X", "X"),
     "teacher_stats": Pass("TeacherStats", "Q P", state_fields=15, saved_fields=10, values=5, tiles=False),
     "teacher_stats.gradient": Pass("TeacherStatsGradient", "Q P", "Q P", tiles=False),
-    "picks.log_probs": Pass("PickedLogProbs", "f32", "f32", tiles=False),
+    "picks.log_probs": Pass("PickedLogProbs", "f32 f32", "f32", tiles=False),
     "picks.gradient": Pass("PickedGradient", "f32 f32", "f32", tiles=False),
 }
 

@@ -22,6 +22,7 @@ ALIGNMENT = 32
 _BEYOND_ANY_OFFSET = 1 << 44
 """A tensor whose address is above this has memory. Without any, its address is its bare offset."""
 _PATIENCE = 16
+_UNKNOWN = object()
 _TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 Plan = TypeVar("Plan")
@@ -101,6 +102,14 @@ class Guard:
         """For after a refusal. A new guard costs more than a key, so it takes many refusals in a row."""
         self._misses = (self._misses + 1) % _PATIENCE
         return self._misses == 0
+
+
+def for_tensor(make: Callable[..., Plan], x: torch.Tensor, options: tuple[Hashable, ...]) -> Plan | None:
+    """`make(x, *options)`, or what that returned for a like tensor. None if a kernel cannot read x."""
+    if (key := key_of((make, options), (x,))) is None:
+        return None
+    plan = find(key, _UNKNOWN)
+    return make_and_keep(key, lambda: make(x, *options)) if plan is _UNKNOWN else plan
 
 
 def make_and_keep(key: Hashable, make: Callable[[], Plan]) -> Plan:

@@ -12,7 +12,6 @@ from vcollect._backend.plain import topk as plain
 from vcollect._tracing import needs_dispatcher
 
 NO_ID = -1
-_UNKNOWN = object()
 
 
 def largest(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,7 +29,8 @@ def _run(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     found = min(k, logits.shape[-1])
     values, ids = _allocate(logits, found)
     if logits.numel() and not logits.is_meta:
-        _fill(memory.readable(logits), values, ids)
+        logits = memory.readable(logits)
+        (plans.for_tensor(native.plan, logits, (found,)) or plain.run)(logits, values, ids)
     if found == k:
         return values, ids
     pad, missing = torch.nn.functional.pad, (0, k - found)
@@ -42,15 +42,6 @@ def _allocate(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]
     return logits.new_empty(shape, dtype=state_dtype(logits.dtype)), logits.new_empty(
         shape, dtype=torch.int64
     )
-
-
-def _fill(logits: torch.Tensor, values: torch.Tensor, ids: torch.Tensor) -> None:
-    k = values.shape[-1]
-    key = plans.key_of(("topk", k), (logits,))
-    plan = plans.find(key, _UNKNOWN)
-    if plan is _UNKNOWN:
-        plan = None if key is None else plans.make_and_keep(key, lambda: native.plan(logits, k))
-    (plain if plan is None else plan).run(logits, values, ids)
 
 
 _library = torch.library.Library("vcollect", "FRAGMENT")

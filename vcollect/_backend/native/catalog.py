@@ -3,26 +3,28 @@
 import torch
 
 from vcollect._backend import selection
-from vcollect._backend.native import cpu, read_all, topk, variants
+from vcollect._backend.native import cpu, picks, read_all, standalone, topk, variants
 from vcollect._backend.native.cuda import kernels
 from vcollect._backend.passes import PASSES, TYPE_NAMES
 from vcollect._build import Target, Unit
 
 _MERGED_ACROSS_RANKS = [name for name, spec in PASSES.items() if spec.saved_fields or name == "logsumexp"]
+_STANDALONE = topk.KERNEL, picks.GATHER, picks.SCATTER
 
 
 def all_units(target: Target) -> list[Unit]:
     every = [variant for name in PASSES for variant in variants.all_variants(name)]
+    others = [unit for kernel in _STANDALONE for unit in standalone.all_units(kernel, target.is_cuda)]
     if not target.is_cuda:
         merges = [cpu.unit(variants.merging_variant(name), merges=True) for name in _MERGED_ACROSS_RANKS]
-        return [*map(cpu.unit, every), *merges, *topk.all_units(is_cuda=False), read_all.CPU_UNIT]
+        return [*map(cpu.unit, every), *merges, *others, read_all.CPU_UNIT]
     traversals = [kernel for variant in every for kernel in kernels.all_of(variant)]
     # A reduction along columns leaves the merge of its parts to a second kernel.
     merged = [
         name for name, spec in PASSES.items() if spec.state_fields and (spec.saved_fields or spec.columns)
     ]
     of_passes = map(kernels.unit, (*traversals, *map(kernels.merge_states, merged)))
-    return [*of_passes, *topk.all_units(is_cuda=True), read_all.CUDA_UNIT]
+    return [*of_passes, *others, read_all.CUDA_UNIT]
 
 
 def probe_unit(target: Target) -> Unit:

@@ -54,7 +54,7 @@ def of_reduction(request: Reduction, inputs: Tensors) -> tuple[Work, Allocations
     assert value_dtype is torch.float32 or not variant.spec.saved_fields, "a loss is never narrower"
     names = [field.name for field in structs.read("job.h", "Results").fields if field.name in types]
     work = Work(variant, described, _addresses(inputs), tuple(names), value_dtype, request.merges)
-    return work, [(name, _contiguous(*types[name])) for name in names]
+    return work, [(name, contiguous(*types[name])) for name in names]
 
 
 def of_map(request: Map, inputs: Tensors) -> tuple[Work, Allocations] | None:
@@ -84,5 +84,5 @@ def _addresses(tensors: Tensors) -> tuple[int | None, ...]:
     return tuple(x.data_ptr() % plans.ALIGNMENT for x in tensors)
 
 
-def _contiguous(shape: Sequence[int], dtype: torch.dtype) -> Allocation:
+def contiguous(shape: Sequence[int], dtype: torch.dtype) -> Allocation:
     return tuple(shape), torch.empty(tuple(shape), device="meta").stride(), dtype

@@ -44,16 +44,15 @@ def read_rows(call: Call, logits: backend.Tensors, params: backend.Params) -> Ro
 
 def _read_with_picks(call: Call, logits: backend.Tensors, params: backend.Params) -> Rows:
     plan, (read,), coverage = call.plan, call.plan.reads, None
-    located = picks.locate(plan, params["labels"])
-    mask = picks.row_mask(located, params.get("mask"), call.vocab is not None)
-    params = {**params, "labels": None, "mask": mask}
-    results, picked = read.planned.run(logits, params), picks.gather(located, logits[0], plan.dtype)
+    picked = picks.gather(plan, logits[0], ids := params["labels"], mask=params.get("mask"))
+    params = {**params, "labels": None, "mask": picked.row_mask}
+    results = read.planned.run(logits, params)
     if call.vocab is not None:
-        message = picks.with_state(located, picked, results["state"])
+        message = picks.with_state(ids, picked, results["state"])
         gathered, coverage = gather_with_columns(message, plan.columns, call.vocab)
-        states, picked = picks.from_ranks(located, gathered, mask, coverage)
+        states, picked = picks.from_ranks(ids, picked, gathered, coverage)
         results = backend.merge(read.planned.request.name, states, {**plan.params, **params}, read.results)
-    results["picked"] = picks.log_probs(plan, located, picked, results["saved"])
+    results["picked"] = picks.log_probs(plan, picked, results["saved"])
     return results, {"saved": results["saved"]}, coverage
 
 

@@ -49,6 +49,8 @@ class LossPlan(NamedTuple):
     mode: Mode | None = None
     gradient: Gradient | None = None
     """For a call that is recorded."""
+    of_picks: dict[backend.Map, backend.Planned] | None = None
+    """For untraced calls: the maps over the picked logits, each planned when it first runs."""
 
 
 class Call(NamedTuple):
@@ -105,7 +107,9 @@ def plan_for_logits(
     results += ["saved"] * (recorded or plan.has_picks) + ["row_status"] * (raises or has_formula)
     inputs = without_padding(logits, plan) if untraced else None
     reads = plan_reads(plan, first.ndim, inputs, tuple(results))
-    plan = plan._replace(reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded))
+    plan = plan._replace(
+        reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded), of_picks={} if untraced else None
+    )
     if not recorded:
         return plan
     needed = [x.requires_grad for x in logits]
