@@ -2,10 +2,7 @@ import os
 
 import pytest
 import torch
-
-from vcollect._backend import plain
-from vcollect._backend.plain import picks as plain_picks
-from vcollect._tracing import needs_dispatcher
+from fallbacks import forbid_plain_torch
 
 pytest.register_assert_rewrite("harness")
 
@@ -27,17 +24,7 @@ def device(request):
 def native_only(monkeypatch):
     """Fails the test if the plain-torch backend runs, for whatever reason."""
     monkeypatch.setenv("VCOLLECT_BACKEND", "native")
-    monkeypatch.setattr(plain, "run", lambda *_: pytest.fail("the plain-torch backend ran"))
-    for name in ("gather", "scatter"):
-        monkeypatch.setattr(plain_picks, name, _only_for_tracers(getattr(plain_picks, name)))
-
-
-def _only_for_tracers(twin):
-    def guarded(*arguments):
-        assert needs_dispatcher(arguments) or not arguments[1].numel(), "the plain-torch backend ran"
-        return twin(*arguments)
-
-    return guarded
+    forbid_plain_torch(monkeypatch)
 
 
 @pytest.fixture(params=["native", "torch"])

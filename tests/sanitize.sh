@@ -60,6 +60,7 @@ cpu)
     ;;
 cuda)
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # an overrun within one of torch's cached blocks would go unseen
+    tests+=(--deselect tests/ops/test_topk.py::test_in_a_cuda_graph) # a capture needs that cache
     watch=(compute-sanitizer --error-exitcode 1)
     must_report "Invalid __global__ read" "${watch[@]}"
     for tool in ${TOOLS:-memcheck initcheck racecheck}; do
