@@ -94,6 +94,18 @@ def run_while_compiling(function: F) -> F:
     return function
 
 
+def traced_whole_or_not_at_all(function: F) -> F:
+    """After a graph break within the function, `torch.compile` runs it eagerly, with all that it calls.
+
+    It would otherwise compile each inner function apart, and torch 2.11 cannot pass the result of a
+    NamedTuple's `_replace` from one to the next.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def _in_make_fx() -> bool:
     if torch._C._get_dispatch_mode(_PROXY) is not None:
         return True

@@ -55,6 +55,38 @@ def test_one_graph_serves_every_shape(device, native_only, loss):
             torch.testing.assert_close(with_gradients(compiled, *arguments), with_gradients(loss, *arguments))
 
 
+def as_layer(x):
+    return vc.LinearLogits(x, torch.eye(x.shape[-1], device=x.device), chunk_size=2)
+
+
+@pytest.mark.parametrize("logits_of", [torch.clone, as_layer])
+def test_a_graph_break_in_fn(device, native_only, logits_of):
+    def fn(stats, weight):
+        torch._dynamo.graph_break()
+        return weight * stats.logprob.sum(-1)
+
+    def loss(x, ids, weight):
+        return (2 * vc.token_loss(fn, logits_of(x), ids, weight),)
+
+    torch._dynamo.reset()
+    compiled, arguments = torch.compile(loss, backend="aot_eager"), inputs(device, 5, 33)
+    torch.testing.assert_close(with_gradients(compiled, *arguments), with_gradients(loss, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda x, ids, _: vc.token_loss(lambda stats: stats.logprob, x, ids), "the loss of fn has shape"),
+        (lambda x, ids, _: vc.topk_kl_div(x, x, ids), "teacher_logprobs has shape"),
+        (lambda x, ids, w: vc.cross_entropy(x, ids[:, 0], token_weight=w[1:]), "token_weight has shape"),
+    ],
+)
+def test_a_graph_break_for_a_bad_argument_still_names_it(loss, message):
+    torch._dynamo.reset()
+    with pytest.raises(ValueError, match=message):
+        torch.compile(loss, backend="aot_eager")(*inputs("cpu", 5, 33))
+
+
 @for_every_loss
 def test_opcheck(device, native_only, loss):
     calls = []

@@ -18,8 +18,10 @@ from vcollect._ops.losses.function import LossFunction, without_gradient
 from vcollect._ops.losses.plan import Call, by_name, facts, plan_for_logits
 from vcollect._ranks import checks
 from vcollect._ranks.sharding import UNSPLIT, Sharding, resolve
+from vcollect._tracing import traced_whole_or_not_at_all
 
 
+@traced_whole_or_not_at_all
 def compute(
     name: str,
     describe: Callable[..., Loss],

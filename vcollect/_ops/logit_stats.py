@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vcollect._ranks.sharding import Sharding
+from vcollect._tracing import traced_whole_or_not_at_all
 
 from . import arguments, schedules
 from .compute import compute
@@ -165,6 +166,7 @@ class Wanted(NamedTuple):
     ignore_index: int = -100
 
 
+@traced_whole_or_not_at_all
 def run(
     name: str,
     logits: Logits,
