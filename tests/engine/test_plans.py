@@ -24,6 +24,9 @@ CALLS = {
     "kl_div": lambda x, group: vc.kl_div(x, x.sigmoid(), sharding=vc.Sharding(vocab=group)),
     "jsd": lambda x, group: vc.jsd_with_logits(x, x.flip(0), sharding=vc.Sharding(vocab=group)),
     "cross_entropy": lambda x, group: vc.cross_entropy(x, labels_of(x), sharding=vc.Sharding(vocab=group)),
+    "picks": lambda x, group: (
+        vc.logit_stats(x, labels_of(x).expand(3, 3), sharding=vc.Sharding(vocab=group)).logprob
+    ),
     "linear": lambda x, group: vc.linear_cross_entropy(
         x, x.detach(), labels_of(x), sharding=vc.Sharding(vocab=group)
     ),

@@ -36,6 +36,32 @@ def test_logsumexp_alone(device, backend):
     assert_close(gradient(value, x), gradient((wide / 2).logsumexp(-1), wide))
 
 
+@pytest.mark.parametrize("with_teacher", [False, True])
+def test_repeated_calls_with_new_data_and_any_form_of_upstream(device, backend, with_teacher):
+    """Like calls go straight to their kernels. Each form is repeated until it has replaced the last one."""
+    draw = Draw(0, device)
+    forms = [
+        lambda: draw.normal(4, 3),
+        lambda: draw.normal(1, 1).expand(4, 3),
+        lambda: draw.normal(3, 4).T,
+        lambda: draw.normal(4, 1).expand(4, 3),
+    ]
+    for form in forms:
+        for _ in range(20):
+            x, teacher = draw.normal(4, 37).requires_grad_(), draw.normal(4, 37)
+            ids, upstream = (draw.normal(4, 3).sigmoid() * 36).long(), form()
+            stats = vc.logit_stats(x, ids, teacher=teacher if with_teacher else None)
+            log_q = (wide := exact(x)).log_softmax(-1)
+            other, wide_other = stats.logsumexp, wide.logsumexp(-1)
+            if with_teacher:
+                log_p = teacher.double().log_softmax(-1)
+                other, wide_other = stats.kl, (log_p.exp() * (log_p - log_q)).sum(-1)
+            assert_close(stats.logprob, log_q.gather(-1, ids))
+            (found,) = torch.autograd.grad((stats.logprob, other.sum()), x, (upstream, None))
+            (right,) = torch.autograd.grad((log_q.gather(-1, ids) * upstream).sum() + wide_other.sum(), wide)
+            assert_close(found, right)
+
+
 @on_ranks(1, 4)
 def test_every_statistic_on_uneven_empty_and_padded_shards(device):
     draw = Draw(0, device)

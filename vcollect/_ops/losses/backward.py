@@ -10,6 +10,9 @@ from vcollect._backend import plans
 from vcollect._ops.autograd import SavedAs, per_row, save, types_of
 from vcollect._tracing import is_watched
 
+Steps = dict[str, Callable[..., Any] | None]
+"""The kernels of `picks` for one kind of call, by name. Each is planned when it first runs."""
+
 
 class Gradient:
     """The map, and what is known of the tensors that untraced calls save for it and get from upstream.
@@ -23,13 +26,14 @@ class Gradient:
         self,
         request: backend.Map,
         constants: backend.Params,
-        value_as: tuple[Sequence[int], torch.dtype, torch.device],
+        values_as: Sequence[tuple[Sequence[int], torch.dtype, torch.device]],
     ) -> None:
-        """`value_as` is the shape, dtype and device of each of the loss's values."""
-        self.request, self.constants, self._value_as = request, constants, value_as
+        """`values_as` has the shape, dtype and device of each of the loss's differentiable values."""
+        self.request, self.constants, self._values_as = request, constants, values_as
         self._is_native = True
         self._saved_as: SavedAs | None = None
         self._known: tuple[plans.Guard, Callable[..., Any]] | None = None
+        self._known_steps: tuple[plans.Guard, Steps] | None = None
 
     def save(self, ctx: Any, tensors: backend.Tensors) -> None:
         """`autograd.save` for an untraced call.
@@ -67,6 +71,18 @@ class Gradient:
             self._is_native = run is not None
             self._known = None if run is None else (plans.Guard(saved + upstream), run)
 
+    def steps_if_known(self, saved: backend.Tensors, upstream: backend.Tensors) -> Steps | None:
+        """`run_if_known` and `learn` for a loss with picks, whose backward is several kernels."""
+        if torch.is_grad_enabled() or is_watched():
+            return None
+        known = self._known_steps
+        if known is not None and known[0].addresses(saved + upstream) is not None:
+            return known[1]
+        if (known is None or known[0].is_due_for_renewal()) and self._needs_no_conversion(saved, upstream):
+            self._known_steps = known = plans.Guard(saved + upstream), {}
+            return known[1]
+        return None
+
     def _needs_no_conversion(self, saved: backend.Tensors, upstream: backend.Tensors) -> bool:
         try:
             if plans.key_of((), saved + upstream, ordinary=True) is None or types_of(saved) != self._saved_as:
@@ -74,6 +90,6 @@ class Gradient:
         except RuntimeError:  # a tensor with no strides or memory
             return False
         return all(x.is_contiguous() for x in saved[len(self.request.dtypes) :]) and all(
-            (x.shape, x.dtype, x.device) == self._value_as and (x.is_contiguous() or not any(x.stride()))
-            for x in upstream
+            (x.shape, x.dtype, x.device) == value_as and (x.is_contiguous() or not any(x.stride()))
+            for x, value_as in zip(upstream, self._values_as, strict=True)
         )

@@ -44,7 +44,7 @@ def read_rows(call: Call, logits: backend.Tensors, params: backend.Params) -> Ro
 
 def _read_with_picks(call: Call, logits: backend.Tensors, params: backend.Params) -> Rows:
     plan, (read,), coverage = call.plan, call.plan.reads, None
-    picked = picks.gather(plan, logits[0], ids := params["labels"], mask=params.get("mask"))
+    picked = picks.gather(plan, plan.steps, logits[0], ids := params["labels"], params.get("mask"))
     params = {**params, "labels": None, "mask": picked.row_mask}
     results = read.planned.run(logits, params)
     if call.vocab is not None:

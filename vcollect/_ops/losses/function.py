@@ -38,10 +38,14 @@ class LossFunction(torch.autograd.Function):
         plan, saved = ctx.call.plan, ctx.saved_tensors
         if len(upstream) > 1:
             upstream = upstream[: len(plan.loss.upstream)]
-        if plan.mode.untraced and not ctx.checked and not plan.has_picks:
-            if (grads := plan.gradient.run_if_known(saved + upstream)) is not None:
-                return *grads, None, None
-            plan.gradient.learn(saved, upstream, ctx.kept_names + plan.loss.upstream)
+        if plan.mode.untraced and not ctx.checked:
+            if not plan.has_picks:
+                if (grads := plan.gradient.run_if_known(saved + upstream)) is not None:
+                    return *grads, None, None
+                plan.gradient.learn(saved, upstream, ctx.kept_names + plan.loss.upstream)
+            elif (steps := plan.gradient.steps_if_known(saved, upstream)) is not None:
+                logits, params = _for_gradient(ctx, saved, upstream)
+                return *picks.gradient(plan, plan.gradient.request, logits, params, steps), None, None
         return run_backward(_backward, ctx, saved, upstream)
 
 
@@ -86,11 +90,19 @@ def gradient_of(
 
 
 def _backward(ctx: Any, saved: Sequence[Any], *upstream: torch.Tensor) -> tuple[Any, ...]:
-    plan, count = ctx.call.plan, len(saved) - len(ctx.kept_names)
+    plan = ctx.call.plan
     checks.same_upstream(ctx.call.name, ctx.checked, *upstream)
+    return *gradient_of(plan, plan.gradient.request, *_for_gradient(ctx, saved, upstream)), None, None
+
+
+def _for_gradient(
+    ctx: Any, saved: Sequence[Any], upstream: Sequence[torch.Tensor]
+) -> tuple[backend.Tensors, backend.Params]:
+    """The logits and the parameters."""
+    plan, count = ctx.call.plan, len(saved) - len(ctx.kept_names)
     params = {**plan.gradient.constants}
     for index, name in enumerate(ctx.kept_names):
         params[name] = saved[count + index]
     for index, name in enumerate(plan.loss.upstream):
         params[name] = per_row(upstream[index], plan.dtype)
-    return *gradient_of(plan, plan.gradient.request, tuple(saved[:count]), params), None, None
+    return tuple(saved[:count]), params

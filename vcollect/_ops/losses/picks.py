@@ -3,6 +3,9 @@
 The pass over the whole row takes no label. Before it, the K logits are gathered, and they cross the ranks
 beside the row's state. In backward their gradient is formed apart, in full precision, and written over what
 the pass has left in their columns. So the one-hot terms are added before any rounding.
+
+That makes several small steps, whose checks would take longer than their kernels. So a caller that knows its
+tensors to be like those of an earlier call passes that call's `Steps`, and each goes straight to its kernel.
 """
 
 from typing import Any
@@ -10,19 +13,32 @@ from typing import Any
 import torch
 
 from vcollect import _backend as backend
-from vcollect._backend import memory, picks
+from vcollect._backend import picks
 from vcollect._backend.picks import Picked
+from vcollect._ops.losses.backward import Steps
 from vcollect._ops.losses.plan import LossPlan
 from vcollect._ranks.columns import Coverage
-from vcollect._tracing import needs_dispatcher
 
 _STATS_SAVED = backend.saved_fields("logit_stats")
+_NO_SECOND_LOGIT = {"second_softcap": 0.0, "second_factor": 1.0}
 
 
-def gather(plan: LossPlan, logits: torch.Tensor, ids: torch.Tensor, **per_row: Any) -> Picked:
+def gather(
+    plan: LossPlan,
+    steps: Steps | None,
+    logits: torch.Tensor,
+    ids: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    upstream: torch.Tensor | None = None,
+    step: str = "gather",
+) -> Picked:
+    if steps is not None and (run := steps.get(step)) is not None:
+        return run(logits, ids, mask, upstream)
     columns, is_split = plan.columns, plan.params["vocab_ranks"] > 1
     shard = picks.Shard(plan.params["ignore_index"], columns.start, columns.width, is_split)
-    return picks.gather(logits, ids, shard, plan.dtype, **per_row)
+    if steps is not None:
+        steps[step] = picks.plan_gather(shard, plan.dtype, logits, ids, mask, upstream)
+    return picks.gather(shard, plan.dtype, logits, ids, mask, upstream)
 
 
 def with_state(ids: torch.Tensor, picked: Picked, state: torch.Tensor) -> torch.Tensor:
@@ -43,52 +59,67 @@ def from_ranks(
 
 
 def log_probs(plan: LossPlan, picked: Picked, saved: torch.Tensor) -> torch.Tensor:
-    return _with_columns("picks.log_probs", plan, picked, {"saved": _of_student(saved)})
+    return _with_columns("picks.log_probs", plan, plan.steps, picked, {"saved": _of_student(saved)})
 
 
 def gradient(
-    plan: LossPlan, request: backend.Map, logits: backend.Tensors, params: backend.Params
+    plan: LossPlan,
+    request: backend.Map,
+    logits: backend.Tensors,
+    params: backend.Params,
+    steps: Steps | None = None,
 ) -> list[torch.Tensor | None]:
     """`backend.run(request, logits, params)`, where "labels" and "grad_logprob" are [..., K]."""
-    ids, upstream = params["labels"], params["grad_logprob"]
+    ids, upstream, saved = params["labels"], params["grad_logprob"], params["saved"]
     # The logits are gathered first, since the pass may overwrite them.
-    picked = gather(plan, logits[0], ids, upstream=upstream)
-    inputs = picked.logits, *[gather(plan, teacher, ids).logits for teacher in logits[1:]]
+    picked = gather(plan, steps, logits[0], ids, None, upstream)
+    inputs: backend.Tensors = (picked.logits,)
+    if len(logits) > 1:
+        inputs += (gather(plan, steps, logits[1], ids, step="gather the teacher's").logits,)
     params = {**params, "labels": None, "grad_logprob": picked.total}
-    grads = backend.run(request, logits, params)
+    tensors = {name: params[name] for name in ("saved", *plan.loss.upstream)}
+    grads = _map(steps, "whole rows", request, logits, params, tensors)
     if request.dtypes[0] is None or not plan.columns.width:
         return grads
     of_picks = backend.Map(request.name, request.dims, (plan.dtype, None)[: len(logits)], request.transform)
-    tensors = {name: params[name] for name in ("saved", *plan.loss.upstream)}
-    dense_term = _run(plan, of_picks, inputs, {"labels": None, "needs_grad_p": False}, tensors)
-    tensors = {"saved": _of_student(params["saved"]), "columns": picked.columns, "grad_logprobs": upstream}
-    picks.scatter(
-        grads[0], picked.columns, dense_term, _with_columns("picks.gradient", plan, picked, tensors)
-    )
+    dense_term = _map(steps, "dense term", of_picks, inputs, {**params, "needs_grad_p": False}, tensors)[0]
+    tensors = {"saved": _of_student(saved), "columns": picked.columns, "grad_logprobs": upstream}
+    one_hot_term = _with_columns("picks.gradient", plan, steps, picked, tensors)
+    if steps is not None and "scatter" not in steps:
+        steps["scatter"] = picks.plan_scatter(grads[0], picked.columns)
+    scatter = None if steps is None else steps["scatter"]
+    (scatter or picks.scatter)(grads[0], picked.columns, dense_term.contiguous(), one_hot_term.contiguous())
     return grads
 
 
 def _of_student(saved: torch.Tensor) -> torch.Tensor:
-    return saved if saved.shape[-1] == _STATS_SAVED else saved[..., :_STATS_SAVED]
+    return (saved if saved.shape[-1] == _STATS_SAVED else saved[..., :_STATS_SAVED]).contiguous()
 
 
-def _with_columns(name: str, plan: LossPlan, picked: Picked, tensors: backend.Params) -> torch.Tensor:
+def _with_columns(
+    name: str, plan: LossPlan, steps: Steps | None, picked: Picked, tensors: backend.Params
+) -> torch.Tensor:
     """Runs a map of kernels/passes/picks.h, whose second input is no logit and so is not transformed."""
+    inputs = picked.logits, picked.columns
+    if steps is not None and (run := steps.get(name)) is not None:
+        return run(inputs, tensors)[0]
     request = backend.Map(name, (picked.logits.ndim - 1,), (plan.dtype,), plan.loss.transform)
-    constants = {"picks": picked.logits.shape[-1], "second_softcap": 0.0, "second_factor": 1.0}
-    return _run(plan, request, (picked.logits, picked.columns), constants, tensors)
+    constants = {**plan.params, **_NO_SECOND_LOGIT, "picks": picked.logits.shape[-1]}
+    return _map(steps, name, request, inputs, constants, tensors)[0]
 
 
-def _run(
-    plan: LossPlan,
+def _map(
+    steps: Steps | None,
+    step: str,
     request: backend.Map,
     inputs: backend.Tensors,
-    constants: backend.Params,
+    params: backend.Params,
     tensors: backend.Params,
-) -> torch.Tensor:
-    """A map's first output. The inputs are new tensors, and so are alike in all the calls of a plan."""
-    if plan.of_picks is None or needs_dispatcher((*inputs, *tensors.values())):
-        return backend.run(request, inputs, {**plan.params, **constants, **tensors})[0]
-    if request not in plan.of_picks:
-        plan.of_picks[request] = backend.plan(request, inputs, {**plan.params, **constants})
-    return plan.of_picks[request].run(inputs, {name: memory.dense(x) for name, x in tensors.items()})[0]
+) -> list[Any]:
+    """`tensors` are the parameters that change from call to call. They replace any among `params`."""
+    if steps is None:
+        return backend.run(request, inputs, {**params, **tensors})
+    if (run := steps.get(step)) is None:
+        constants = {name: x for name, x in params.items() if name not in tensors}
+        run = steps[step] = backend.plan(request, inputs, constants).run
+    return run(inputs, tensors)

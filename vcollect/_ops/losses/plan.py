@@ -11,7 +11,7 @@ from vcollect._ops import arguments, schedules
 from vcollect._ops.autograd import Mode, is_recorded
 from vcollect._ops.exchange import raises_on_data
 from vcollect._ops.losses import row_arguments
-from vcollect._ops.losses.backward import Gradient
+from vcollect._ops.losses.backward import Gradient, Steps
 from vcollect._ops.losses.loss import Loss
 from vcollect._ops.losses.row_arguments import Denominator
 from vcollect._ranks import checks
@@ -49,8 +49,8 @@ class LossPlan(NamedTuple):
     mode: Mode | None = None
     gradient: Gradient | None = None
     """For a call that is recorded."""
-    of_picks: dict[backend.Map, backend.Planned] | None = None
-    """For untraced calls: the maps over the picked logits, each planned when it first runs."""
+    steps: Steps | None = None
+    """Those of `picks` in forward, for untraced calls."""
 
 
 class Call(NamedTuple):
@@ -108,16 +108,18 @@ def plan_for_logits(
     inputs = without_padding(logits, plan) if untraced else None
     reads = plan_reads(plan, first.ndim, inputs, tuple(results))
     plan = plan._replace(
-        reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded), of_picks={} if untraced else None
+        reads=reads, raises_on_data=raises, mode=Mode(untraced, recorded), steps={} if untraced else None
     )
     if not recorded:
         return plan
     needed = [x.requires_grad for x in logits]
     request = gradient_request(plan, [x.dtype for x in logits], first.ndim, needed)
-    value_as = first.shape[:-1] if per_row else (), dtype, first.device
-    return plan._replace(
-        gradient=Gradient(request, {**plan.params, "needs_grad_p": needed[loss.p_index]}, value_as)
-    )
+    value_shapes = [first.shape[:-1] if per_row else ()] * len(loss.upstream)
+    if labels is not None and plan.has_picks:
+        value_shapes[0] = labels.shape
+    constants = {**plan.params, "needs_grad_p": needed[loss.p_index]}
+    values_as = tuple([(shape, dtype, first.device) for shape in value_shapes])
+    return plan._replace(gradient=Gradient(request, constants, values_as))
 
 
 def gradient_request(
