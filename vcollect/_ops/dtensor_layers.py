@@ -148,7 +148,9 @@ class LayerSplit:
             dims[axis.mesh_dim] = axis.dim
             grad_placements[axis.mesh_dim] = Partial("avg" if layout.averages else "sum")
         shard: Any = dtensors.wrap(local, x, dims, shape)
-        return shard.full_tensor(grad_placements=grad_placements)
+        # This is `full_tensor`, whose `grad_placements` torch 2.11 cannot compile.
+        gathered = shard.redistribute(placements=dtensors.placements([None] * mesh.ndim))
+        return gathered.to_local(grad_placements=grad_placements)
 
 
 def _my_classes(whole: torch.Tensor, like: Any, mesh_dim: int) -> torch.Tensor:
