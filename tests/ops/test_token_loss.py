@@ -201,7 +201,7 @@ def test_a_statistic_that_is_kept_from_linear_logits_cannot_be_differentiated(tr
 
 
 def test_a_trained_0d_argument_gets_its_gradient_from_every_chunk(device):
-    hidden, labels = X.to(device).requires_grad_(), Y.to(device)
+    hidden, labels = X.to(device, copy=True).requires_grad_(), Y.to(device)
     factor = torch.tensor(2.0, device=device, requires_grad=True)
     logits = vc.LinearLogits(hidden, torch.eye(4, device=device), chunk_size=2)
     vc.token_loss(lambda stats, factor: -factor * stats.logprob, logits, labels, factor).backward()
