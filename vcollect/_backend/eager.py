@@ -11,7 +11,6 @@ from vcollect._backend import memory, native, plain, plans
 from vcollect._backend.passes import Params, Tensors
 from vcollect._backend.requests import Map, Reduction
 
-_UNKNOWN = object()
 _NOT_TENSORS = frozenset((int, float, bool, type(None)))  # `isinstance` is slow to say no
 
 
@@ -27,13 +26,7 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
     if key is None:
         inputs = tuple([memory.readable(x) for x in inputs])
         key = plans.key_of(call, inputs)
-    plan = plans.find(key, _UNKNOWN)
-    if plan is _UNKNOWN:
-        plan = (
-            None
-            if key is None
-            else plans.make_and_keep(key, lambda: native.plan(request, inputs, {}, tensors))
-        )
+    plan = plans.find_or_make(key, lambda: native.plan(request, inputs, {}, tensors))
     if plan is None:
         return plain.run(request, inputs, params)
     plan.check(params)

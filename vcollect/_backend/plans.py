@@ -106,10 +106,15 @@ class Guard:
 
 def for_tensor(make: Callable[..., Plan], x: torch.Tensor, options: tuple[Hashable, ...]) -> Plan | None:
     """`make(x, *options)`, or what that returned for a like tensor. None if a kernel cannot read x."""
-    if (key := key_of((make, options), (x,))) is None:
+    return find_or_make(key_of((make, options), (x,)), lambda: make(x, *options))
+
+
+def find_or_make(key: Hashable, make: Callable[[], Plan]) -> Plan | None:
+    """The plan that is kept for a `key_of`, which may be None, or else a new one. With no key, None."""
+    if key is None:
         return None
     plan = find(key, _UNKNOWN)
-    return make_and_keep(key, lambda: make(x, *options)) if plan is _UNKNOWN else plan
+    return make_and_keep(key, make) if plan is _UNKNOWN else plan
 
 
 def make_and_keep(key: Hashable, make: Callable[[], Plan]) -> Plan:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vcollect._backend import layout
-from vcollect._backend.native import standalone, structs, torch_private, work
+from vcollect._backend.native import standalone, torch_private, work
 from vcollect._backend.plain.picks import Picked, Shard
 
 GATHER = standalone.Kernel("gather_picks", "picks", "GatherArguments", "kPickThreads")
@@ -64,7 +64,6 @@ def _plan(
 ) -> standalone.Launch | None:
     loops = layout.describe(x.shape, [x.stride()], [x.ndim - 1], columns=False)
     blocks = -(-loops.rows * _WARP // kernel.block)
-    fits = loops.ndim <= structs.constant("job.h", "kMaxDims") and blocks <= standalone.MOST_BLOCKS
-    if not standalone.serves(x) or not fits:
+    if not standalone.serves(x) or not work.fits_a_job(loops) or blocks > standalone.MOST_BLOCKS:
         return None
     return standalone.plan(kernel, x, blocks, constants(loops, *others))

@@ -49,7 +49,7 @@ def of_reduction(request: Reduction, inputs: Tensors) -> tuple[Work, Allocations
         strides = [x.stride() for x in inputs]
         described = layout.describe(first.shape, strides, request.dims, columns=PASSES[request.name].columns)
     value_dtype = request.dtype or torch.float32
-    if variant is None or value_dtype not in TYPE_NAMES or not _fits_a_job(described):
+    if variant is None or value_dtype not in TYPE_NAMES or not fits_a_job(described):
         return None
     assert value_dtype is torch.float32 or not variant.spec.saved_fields, "a loss is never narrower"
     names = [field.name for field in structs.read("job.h", "Results").fields if field.name in types]
@@ -71,12 +71,12 @@ def of_map(request: Map, inputs: Tensors) -> tuple[Work, Allocations] | None:
             outputs.append((index, (tuple(like.shape), strides[-1], dtype)))
     shape = inputs[0].shape if request.width is None else (*inputs[0].shape[:-1], request.width)
     described = layout.describe(shape, strides, request.dims, columns=PASSES[request.name].columns)
-    if variant is None or not _fits_a_job(described):
+    if variant is None or not fits_a_job(described):
         return None
     return Work(variant, described, tuple(addresses)), outputs
 
 
-def _fits_a_job(described: Layout) -> bool:
+def fits_a_job(described: Layout) -> bool:
     return described.ndim <= structs.constant("job.h", "kMaxDims")
 
 

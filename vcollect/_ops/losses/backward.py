@@ -10,7 +10,7 @@ from vcollect._backend import plans
 from vcollect._ops.autograd import SavedAs, per_row, save, types_of
 from vcollect._tracing import is_watched
 
-Steps = dict[str, Callable[..., Any] | None]
+Steps = dict[str, Callable[..., Any]]
 """The kernels of `picks` for one kind of call, by name. Each is planned when it first runs."""
 
 

@@ -8,6 +8,7 @@ That makes several small steps, whose checks would take longer than their kernel
 tensors to be like those of an earlier call passes that call's `Steps`, and each goes straight to its kernel.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -36,9 +37,10 @@ def gather(
         return run(logits, ids, mask, upstream)
     columns, is_split = plan.columns, plan.params["vocab_ranks"] > 1
     shard = picks.Shard(plan.params["ignore_index"], columns.start, columns.width, is_split)
+    run = functools.partial(picks.gather, shard, plan.dtype)
     if steps is not None:
-        steps[step] = picks.plan_gather(shard, plan.dtype, logits, ids, mask, upstream)
-    return picks.gather(shard, plan.dtype, logits, ids, mask, upstream)
+        run = steps[step] = picks.plan_gather(shard, plan.dtype, logits, ids, mask, upstream) or run
+    return run(logits, ids, mask, upstream)
 
 
 def with_state(ids: torch.Tensor, picked: Picked, state: torch.Tensor) -> torch.Tensor:
@@ -86,9 +88,9 @@ def gradient(
     tensors = {"saved": _of_student(saved), "columns": picked.columns, "grad_logprobs": upstream}
     one_hot_term = _with_columns("picks.gradient", plan, steps, picked, tensors)
     if steps is not None and "scatter" not in steps:
-        steps["scatter"] = picks.plan_scatter(grads[0], picked.columns)
-    scatter = None if steps is None else steps["scatter"]
-    (scatter or picks.scatter)(grads[0], picked.columns, dense_term.contiguous(), one_hot_term.contiguous())
+        steps["scatter"] = picks.plan_scatter(grads[0], picked.columns) or picks.scatter
+    scatter = picks.scatter if steps is None else steps["scatter"]
+    scatter(grads[0], picked.columns, dense_term.contiguous(), one_hot_term.contiguous())
     return grads
 
 
