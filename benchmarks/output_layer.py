@@ -1,129 +1,141 @@
-"""Times the losses fused with the output layer, beside their matrix products alone and Liger's, on one GPU.
+"""Times the output layer with its loss: vcollect, plain torch and other libraries, beside the bare products.
 
-pip install ".[bench]" && python benchmarks/output_layer.py
+python benchmarks/output_layer.py --json results.json   # every row
+python benchmarks/output_layer.py mean '*/small' --peers liger
+python benchmarks/output_layer.py --sweep --growth
+
+Only the kernels of the other libraries are imported, so they need few of their dependencies:
+
+pip install transformers && pip install --no-deps liger-kernel unsloth_zoo verl trl cut-cross-entropy
 """
 
 import argparse
-import itertools
-import statistics
-from collections.abc import Callable
+import dataclasses
+import fnmatch
+import json
+import sys
+from pathlib import Path
+from typing import Any
 
 import torch
+from layer_bench import rows, scaling
+from layer_bench.contenders import Contender, Fused
+from layer_bench.inputs import Size
+from layer_bench.peers import PEERS
 
-import vcollect as vc
-
-Step = Callable[[], tuple[torch.Tensor, ...]]
-MIB = 1 << 20
-
-
-def contenders(
-    tokens: int, size: int, classes: int, chunk_size: int | None
-) -> dict[str, dict[str, Step | None]]:
-    """For each loss, steps that return it with the gradients of the hidden states and the weight."""
-    hidden, teacher_hidden = torch.randn(2, tokens, size, device="cuda", dtype=torch.bfloat16).unbind()
-    weight, teacher_weight = (
-        torch.randn(classes, size, device="cuda", dtype=torch.bfloat16) / 50 for _ in range(2)
-    )
-    labels = torch.randint(classes, (tokens,), device="cuda")
-    leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
-    teacher = teacher_hidden, teacher_weight
-
-    def products(with_teacher: bool) -> tuple[torch.Tensor, ...]:
-        if with_teacher:
-            teacher_hidden @ teacher_weight.T
-        logits = hidden @ weight.T
-        return logits @ weight, logits.T @ hidden
-
-    def step(loss: Callable[[], torch.Tensor]) -> Step:
-        return lambda: (value := loss(), *torch.autograd.grad(value, leaves))
-
-    steps: dict[str, dict[str, Step | None]] = {
-        "KL": {
-            "products": lambda: products(True),
-            "vcollect": step(lambda: vc.linear_kl_div(*leaves, *teacher, chunk_size=chunk_size)),
-            "Liger": None,
-        },
-        "cross-entropy": {
-            "products": lambda: products(False),
-            "vcollect": step(lambda: vc.linear_cross_entropy(*leaves, labels, chunk_size=chunk_size)),
-            "Liger": None,
-        },
-    }
-    try:
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, LigerFusedLinearJSD
-    except ImportError:
-        return steps
-    steps["KL"]["Liger"] = step(lambda: LigerFusedLinearJSD(jsd_beta=0.0)(*leaves, *teacher, None))
-    steps["cross-entropy"]["Liger"] = step(
-        lambda: LigerFusedLinearCrossEntropyLoss()(leaves[1], leaves[0], labels)
-    )
-    return steps
+ON_A_CPU = Size(tokens=40, hidden=32, classes=131)
 
 
-def peak_bytes(step: Step) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return number
 
 
-def milliseconds(steps: dict[str, Step], rounds: int) -> dict[str, float]:
-    """Medians. The steps take turns, since a card at its power limit slows as it heats."""
-    order = list(steps) * rounds
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
-    marks[0].record()
-    for name, mark in zip(order, marks[1:], strict=True):
-        steps[name]()
-        mark.record()
-    torch.cuda.synchronize()
-    times = [start.elapsed_time(stop) for start, stop in itertools.pairwise(marks)]
-    return {name: statistics.median(times[index :: len(steps)]) for index, name in enumerate(steps)}
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__,
+        epilog=f"rows: {' '.join(row.name for row in rows.ROWS)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--hidden", type=int, default=4096)
-    parser.add_argument("--classes", type=int, default=128256)
-    parser.add_argument("--chunk-size", type=int)
-    parser.add_argument("--rounds", type=int, default=7)
+    add = parser.add_argument
+    add("rows", nargs="*", help="names, their parts before the slash, or patterns")
+    add("--sweep", action="store_true", help="compare with not fusing over many shapes; rows run if named")
+    add("--growth", action="store_true", help="measure memory at ten times the tokens; rows run if named")
+    for dimension in Size._fields:
+        add(f"--{dimension}", type=positive, help="replaces that of every shape")
+    add("--chunk-size", type=positive, help="run vcollect at this chunk_size alone")
+    add("--rounds", type=positive, default=5)
+    add("--peers", nargs="+", choices=[*PEERS, "none"], default=list(PEERS), help="by default, all")
+    add("--no-errors", action="store_true", help="do not compare the gradients with float64")
+    add("--warm", action="store_true", help="only compile: call the peers once, or with none, vcollect")
+    add("--json", type=Path, metavar="FILE", help="write the results here, after each row")
+    add(
+        "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only checks the script, at a tiny size"
+    )
     args = parser.parse_args()
-    if not torch.cuda.is_available():
+    if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16, with backward")
+    for pattern in args.rows:
+        if not any(matches(row, pattern) for row in rows.ROWS):
+            parser.error(f"no row matches {pattern!r}; --help lists them")
+    patterns = args.rows or ([] if args.sweep or args.growth else ["*"])
+    args.rows = [row for row in rows.ROWS if any(matches(row, pattern) for pattern in patterns)]
+    args.peers = [name for name in PEERS if name in args.peers]
+    return args
 
-    for loss, steps in contenders(args.tokens, args.hidden, args.classes, args.chunk_size).items():
-        present = {name: step for name, step in steps.items() if step is not None}
-        results = {name: step() for name, step in present.items()}
-        if "Liger" in results:
-            errors = [
-                ((a.float() - b.float()).norm() / b.float().norm()).item()
-                for a, b in zip(results["vcollect"], results["Liger"], strict=True)
-            ]
-            print(
-                f"{loss}: the loss and the gradients differ from Liger's by",
-                ", ".join(f"{e:.1e}" for e in errors),
-            )
-        del results
-        times = milliseconds(present, args.rounds)
-        for name, step in steps.items():
-            if step is None:
-                print(f"  {loss:14}{name:9}not installed")
-                continue
-            ratio, peak = times[name] / times["products"], peak_bytes(step) / MIB
-            print(
-                f"  {loss:14}{name:9}{times[name]:7.1f} ms {ratio:5.2f}x the products, peak {peak:5.0f} MiB"
-            )
 
-    print("vcollect's peak beyond the two gradients and their fp32 sums:")
-    for tokens in (args.tokens, 10 * args.tokens):
-        for loss, steps in contenders(tokens, args.hidden, args.classes, args.chunk_size).items():
-            assert steps["vcollect"] is not None
-            extra = peak_bytes(steps["vcollect"]) - (2 + 4) * (tokens + args.classes) * args.hidden
-            print(f"  {loss:14}{tokens:7} tokens {extra / MIB:5.0f} MiB")
+def matches(row: rows.Row, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(row.name, pattern) or row.name.partition("/")[0] == pattern
+
+
+def resized(size: Size, args: argparse.Namespace) -> Size:
+    given = {name: value for name in Size._fields if (value := getattr(args, name))}
+    return (ON_A_CPU if args.device == "cpu" else size)._replace(**given)
+
+
+def load_peers(names: list[str], results: dict[str, Any]) -> list[Contender]:
+    """Those that import, at each of their settings. The results get each one's version or failure."""
+    contenders: list[Contender] = []
+    for peer in (PEERS[name] for name in names):
+        try:
+            peer.load()
+            results["peers"][peer.library] = {"version": peer.version()}
+        except Exception as error:
+            results["peers"][peer.library] = {"failure": rows.reason_of(error)}
+            print(f"{peer.library} is missing: {rows.reason_of(error)}", flush=True)
+        else:
+            contenders += [peer(**settings) for settings in peer.choices]
+    return contenders
+
+
+def main() -> int:
+    args = parse_arguments()
+    device = torch.device(args.device)
+    device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    results: dict[str, Any] = {"device": args.device, "device_name": device_name, "torch": torch.__version__}
+    results |= {"rounds": args.rounds, "peers": {}, "rows": [], "sweep": [], "growth": []}
+
+    def record(part: str, result: dict[str, Any], *lines: str) -> None:
+        print(*lines, sep="\n", flush=True)
+        results[part].append(result)
+        if args.json:
+            args.json.write_text(json.dumps(results), encoding="utf-8")
+        torch.cuda.empty_cache()  # blocks of one shape would fragment the memory for the next
+
+    print(f"{device_name}, torch {torch.__version__}, bf16. Shapes are tokens×hidden×classes.", flush=True)
+    if args.rows:
+        peers = load_peers(args.peers, results)
+        references = None if args.no_errors or args.warm else rows.References()
+        print("ms, multiple of the products, peak MiB, error of the hidden and weight gradients", flush=True)
+        for row in args.rows:
+            row = dataclasses.replace(row, size=resized(row.size, args))
+            contenders = row.contenders(peers, args.chunk_size)
+            if args.warm:
+                contenders = [c for c in contenders if (c in peers if args.peers else isinstance(c, Fused))]
+            result = rows.run_row(row, contenders, device, 0 if args.warm else args.rounds, references)
+            record("rows", result, *rows.lines_of(result))
+        del references
+
+    fused = Fused(chunk_size=args.chunk_size)
+    if args.sweep:
+        print(scaling.SWEEP_HEADING, flush=True)
+        for size in dict.fromkeys(resized(size, args) for size in scaling.POINTS):
+            try:
+                point = scaling.run_point(size, fused, device, args.rounds)
+            except Exception as error:
+                point = {"size": size, "failure": rows.reason_of(error)}
+            record("sweep", point, scaling.line_of_point(point))
+        print(f"T: over {scaling.SLOWER} times the time of not fusing. M: more memory.", flush=True)
+    if args.growth:
+        print(scaling.GROWTH_HEADING, flush=True)
+        for growth in scaling.run_growth(resized(rows.LARGE, args), fused, device):
+            record("growth", growth, scaling.line_of_growth(growth))
+
+    everyone = [result for row in results["rows"] for result in row["contenders"].values()]
+    ours = [result for result in everyone if result["library"] == Fused.library] + results["sweep"]
+    return int(any("failure" in result for result in ours))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,5 +1,6 @@
 """The scripts in benchmarks/ run, at sizes that take no time. No test looks at a time."""
 
+import importlib
 import importlib.util
 import json
 import runpy
@@ -48,6 +49,7 @@ def test_the_cost_of_watching():
 
 
 def run_script(monkeypatch, path, *arguments):
+    monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(sys, "argv", [str(word) for word in (path, *arguments)])
     runpy.run_path(str(path), run_name="__main__")
 
@@ -118,6 +120,137 @@ def test_bad_results_change_nothing(chart, tmp_path, bad):
         chart(bad)
     for name in ("benchmarks.md", "speed.svg"):
         assert (tmp_path / "docs" / name).read_bytes() == (ROOT / "docs" / name).read_bytes()
+
+
+@pytest.fixture
+def layer_bench(monkeypatch):
+    """Imports a module of the output layer's benchmark."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return lambda name: importlib.import_module(f"layer_bench.{name}")
+
+
+@pytest.fixture
+def output_layer(monkeypatch, tmp_path):
+    """Runs output_layer.py on the CPU, and returns its JSON."""
+
+    def run(*arguments, status=0):
+        file = tmp_path / "layer.json"
+        options = ["--device=cpu", "--rounds=1", "--json", file]
+        with pytest.raises(SystemExit, match=f"^{status}$"):
+            run_script(monkeypatch, BENCHMARKS / "output_layer.py", *arguments, *options)
+        return json.loads(file.read_text()) if file.exists() else None
+
+    return run
+
+
+def test_every_row_of_the_output_layer_agrees_with_float64(output_layer, layer_bench, monkeypatch):
+    monkeypatch.setattr(layer_bench("work"), "CHUNK", 16)  # uneven chunks, the first of them all ignored
+    results = output_layer("*", "--sweep", "--growth", "--peers=none")
+    assert [len(results[part]) for part in ("rows", "sweep", "growth")] == [16, 1, 4]
+    for row in results["rows"]:
+        gradients = {"no-grad": 0, "frozen": 1}.get(row["name"].partition("/")[0], 2)
+        assert row["contenders"].pop("products")["ratio"] == 1
+        for result in row["contenders"].values():
+            assert len(result["errors"]) == gradients
+            assert all(1e-4 < error < 2e-2 for error in result["errors"]), row
+
+
+def test_a_peer_that_is_missing_or_wrong_or_raises_is_reported(
+    output_layer, layer_bench, monkeypatch, capsys
+):
+    peers, plain = layer_bench("peers"), layer_bench("contenders").Torch()
+
+    def cross_entropy(self, *arguments):
+        if self.settings:
+            raise RuntimeError("too large")
+        return 1.5 * plain.cross_entropy(*arguments)
+
+    monkeypatch.setattr(peers.Verl, "load", lambda: peers.import_alone("absent_package.kernels"))
+    monkeypatch.setattr(peers.Unsloth, "load", lambda: None)
+    monkeypatch.setattr(peers.Unsloth, "version", lambda: "1")
+    monkeypatch.setattr(peers.Unsloth, "cross_entropy", cross_entropy)
+    (row,) = output_layer("mean/large", "--chunk-size=7", "--peers", "verl", "unsloth")["rows"]
+    assert list(row["contenders"]) == ["products", "vcollect 7", "torch", "Unsloth", "Unsloth 4096"]
+    assert row["contenders"]["Unsloth"]["errors"] == pytest.approx([0.5, 0.5], abs=0.01)
+    printed = capsys.readouterr().out
+    assert "verl is missing: ModuleNotFoundError: No module named 'absent_package'" in printed
+    assert "failed: RuntimeError: too large" in printed
+
+
+def test_a_failure_of_vcollect_or_an_unknown_row_fails_the_run(output_layer, monkeypatch):
+    assert output_layer("no-such-row", status=2) is None
+    monkeypatch.setattr(vc, "kl_div_with_logits", None)
+    kl, jsd = output_layer("kl", "jsd", "--peers=none", "--no-errors", status=1)["rows"]
+    assert "failure" in kl["contenders"]["vcollect"]
+    assert "ms" in jsd["contenders"]["vcollect"]
+
+
+def test_contenders_take_turns_in_a_rotating_order(layer_bench):
+    order = []
+    steps = {name: lambda name=name: order.append(name) for name in "abc"}
+    layer_bench("measure").take_turns(steps, torch.device("cpu"), rounds=4)
+    assert "".join(order) == "abcbcacababc"
+
+
+def layer_results(liger_ms=90, liger_mib=1000, **changes):
+    def result(library, ms, peak_mib, **settings):
+        figures = {"ms": ms, "ratio": ms / 50, "peak_mib": peak_mib, "errors": [0.002, 0.003]}
+        return {"library": library, "settings": settings, **figures}
+
+    contenders = {
+        "products": result("products", 50, 5000),
+        "vcollect": result("vcollect", 60, 2000),
+        "Liger 8": result("Liger", liger_ms, liger_mib, chunk_mem_const="8"),
+        "verl": {"library": "verl", "settings": {}, "failure": "AssertionError"},
+    }
+    row = {"name": "mean/large", "size": [2, 3, 4], "products": 3, "contenders": contenders}
+    setting = {
+        "device": "cuda",
+        "device_name": "A card",
+        "torch": "2.11",
+        "peers": {"Liger": {"version": "1"}},
+    }
+    return {**setting, "rows": [row], "sweep": [], "growth": []} | changes
+
+
+@pytest.fixture
+def layer_chart(tmp_path, monkeypatch):
+    """Runs `chart.py --output-layer` beside a page of two markers, and returns the page and the picture."""
+    pytest.importorskip("matplotlib", reason="needs the dev extra")
+    for folder in ("benchmarks", "docs"):
+        (tmp_path / folder).mkdir()
+    script = shutil.copy(BENCHMARKS / "chart.py", tmp_path / "benchmarks")
+    markers = "<!-- chart.py: output layer start -->\n<!-- chart.py: output layer end -->\n"
+    (tmp_path / "docs" / "benchmarks.md").write_text(f"Before\n{markers}After\n")
+
+    def run(*runs):
+        files = [tmp_path / f"{number}.json" for number in range(len(runs))]
+        for file, results in zip(files, runs, strict=True):
+            file.write_text(json.dumps(results))
+        run_script(monkeypatch, script, "--output-layer", *files)
+        return [(tmp_path / "docs" / name).read_text() for name in ("benchmarks.md", "output-layer.svg")]
+
+    return run
+
+
+def test_the_page_says_where_a_peer_wins(layer_chart):
+    page, picture = layer_chart(layer_results())
+    assert "| `mean/large` | 2×3×4 | 3 in 50.0 ms | 1.20×, 2000 MiB, 2.0/3.0‰ |" in page
+    assert "**Smaller:** Liger `chunk_mem_const=8`: 1.80×, 1000 MiB" in page
+    assert "**Faster" not in page
+    assert "- verl failed in `mean/large`: `AssertionError`" in page
+    assert ">Liger<" in picture
+    page, _ = layer_chart(layer_results(), layer_results(liger_ms=55, liger_mib=3000))
+    assert (page.count("**Faster"), page.count("**Smaller")) == (1, 0)
+    assert page.startswith("Before\n")
+    assert page.endswith("After\n")
+
+
+@pytest.mark.parametrize("bad", [{"device": "cpu"}, {"device_name": "Another card"}, {"rows": 3}])
+def test_bad_results_of_the_output_layer_change_nothing(layer_chart, tmp_path, bad):
+    with pytest.raises(SystemExit, match="2"):
+        layer_chart(layer_results(), layer_results(**bad))
+    assert [file.read_text().count("\n") for file in (tmp_path / "docs").iterdir()] == [4]
 
 
 def test_a_llama_is_planned_and_a_trace_is_drawn(monkeypatch, tmp_path):

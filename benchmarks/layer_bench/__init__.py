@@ -1,0 +1,1 @@
+"""The parts of benchmarks/output_layer.py."""
