@@ -31,6 +31,12 @@
 //     struct Saved;                                    only Reals, and no more than the State has
 //     Saved save(const State&, Real row_status) const; what later passes need to know of the row
 //     Averaging averaging;                             among its parameters, if it has just one value
+//
+// A loss that can run in the epilogue of a matrix product has one input and a label. Its State starts with
+// the MaxSum `others`, and its Saved with the row's maximum. It adds
+//
+//     float rate() const;                              that of the MaxSum
+//     void absorb(..., Real (&weight)[N]) const;       it also gives the terms that it adds to `others.sum`
 #pragma once
 
 #include "job.h"

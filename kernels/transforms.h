@@ -62,12 +62,12 @@ template <class Pass, class Transform>
 struct Transformed : Pass {
   alignas(8) Transform transform;
 
-  template <class State, class Row, int Inputs, int N>
-  VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[Inputs][N],
-                        const Place& place) const {
+  template <class State, class Row, int Inputs, int N, class... Weights>
+  VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[Inputs][N], const Place& place,
+                        Weights&... weights) const {
     Real x[Inputs][N];
     VC_EACH(t, Inputs) transform.apply(t, logits[t], x[t]);
-    Pass::absorb(state, row, x, place);
+    Pass::absorb(state, row, x, place, weights...);
   }
 
   template <class State>
@@ -90,14 +90,34 @@ struct Transformed : Pass {
 template <class Pass, class Transform>
 struct TransformedGradient : Transformed<Pass, Transform> {};
 
+template <class Pass>
+VC_INLINE const Pass& untransformed(const Pass& pass) {
+  return pass;
+}
+
+template <class Pass, class Transform>
+VC_INLINE const Pass& untransformed(const TransformedGradient<Pass, Transform>& pass) {
+  return pass;
+}
+
+// Multiplies by the derivative of the pass's transform, if it has one.
+template <class Pass, class Logits, class Gradients>
+VC_INLINE void times_derivative(const Pass&, const Logits&, Gradients&) {}
+
+template <class Pass, class Transform, int Inputs, int Outputs, int N>
+VC_INLINE void times_derivative(const Transformed<Pass, Transform>& pass, const Real (&logits)[Inputs][N],
+                                Real (&grad)[Outputs][N]) {
+  VC_EACH(t, Outputs) pass.transform.times_derivative(t, logits[t], grad[t]);
+}
+
 // A map's last step before rounding: it turns gradients of transformed logits into those of the logits.
 template <class Pass, class Logits, class Gradients>
 VC_INLINE void chain_rule(const Pass&, const Logits&, Gradients&) {}
 
-template <class Pass, class Transform, int Inputs, int Outputs, int N>
-VC_INLINE void chain_rule(const TransformedGradient<Pass, Transform>& pass, const Real (&logits)[Inputs][N],
-                          Real (&grad)[Outputs][N]) {
-  VC_EACH(t, Outputs) pass.transform.times_derivative(t, logits[t], grad[t]);
+template <class Pass, class Transform, class Logits, class Gradients>
+VC_INLINE void chain_rule(const TransformedGradient<Pass, Transform>& pass, const Logits& logits,
+                          Gradients& grad) {
+  times_derivative(static_cast<const Transformed<Pass, Transform>&>(pass), logits, grad);
 }
 
 }  // namespace vc

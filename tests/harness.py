@@ -129,6 +129,8 @@ def counting_collectives():
     """Yields a list that gains (name, bytes received) for each collective that this rank makes."""
     calls = []
     counted = {name: _counted(name, calls) for name in ("gather", "scatter", "total")}
+    summing = collectives.summing
+    counted["summing"] = lambda x, group: (calls.append(("total", x.nbytes)), summing(x, group))[1]
     with mock.patch.multiple(collectives, **counted):
         yield calls
 

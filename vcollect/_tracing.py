@@ -79,6 +79,13 @@ def in_jit_trace() -> bool:
     return not torch.compiler.is_compiling() and _in_jit_trace()
 
 
+def is_last_backward() -> bool:
+    """Whether the backward that is running frees its graph, so that it may use up what was saved."""
+    if torch.compiler.is_compiling() or is_watched():
+        return False
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether the tensor stands for a whole batch of tensors, under `vmap` or `is_grads_batched`."""
     functorch = torch._C._functorch

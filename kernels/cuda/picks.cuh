@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/pack.cuh"
+#include "cuda/team.cuh"
 #include "picks_common.h"
 
 namespace vc {
@@ -19,10 +20,7 @@ struct Warp {
     return x;
   }
 
-  static VC_INLINE double sum(double x) {
-    VC_EACH(step, 5) x += __shfl_xor_sync(~0u, x, 1 << step);
-    return x;
-  }
+  static VC_INLINE double sum(double x) { return warp_sum(x); }
 
   template <class T>
   static VC_INLINE float read(const T* from) {

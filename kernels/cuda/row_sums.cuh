@@ -15,12 +15,6 @@ struct SumTree {
   unsigned first_counter;  // of those in the workspace
 };
 
-template <class T>
-VC_INLINE T warp_sum(T x) {
-  VC_EACH(step, 5) x += __shfl_xor_sync(~0u, x, 1 << step);
-  return x;
-}
-
 // The sums over the rows that one thread has finished. It does nothing unless the call wants totals.
 template <class Job>
 class RowSums {

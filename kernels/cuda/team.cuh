@@ -8,6 +8,23 @@ namespace vc {
 
 constexpr int kMostWarps = 8;  // in a block
 
+template <class T>
+VC_INLINE T warp_sum(T x) {
+  VC_EACH(step, 5) x += __shfl_xor_sync(~0u, x, 1 << step);
+  return x;
+}
+
+// Merges the states of each run of `lanes` adjacent lanes, in a fixed order.
+template <class Pass, class State>
+VC_INLINE void merge_lanes(const Pass& pass, State& state, int lanes) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    State other;
+    VC_EACH(f, kFields<State>) field(other, f) = __shfl_xor_sync(~0u, field(state, f), distance);
+    state = pass.merge(state, other);
+  }
+}
+
 struct Team {
   int log2_size, size, member;
   int64_t task;
@@ -30,17 +47,6 @@ struct Team {
     if (member >= 32) return;
     state = of_warp[threadIdx.x / 32 + (member & (size / 32 - 1))];
     merge_lanes(pass, state, size / 32);
-  }
-
- private:
-  template <class Pass, class State>
-  static VC_INLINE void merge_lanes(const Pass& pass, State& state, int lanes) {
-#pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      State other;
-      VC_EACH(f, kFields<State>) field(other, f) = __shfl_xor_sync(~0u, field(state, f), distance);
-      state = pass.merge(state, other);
-    }
   }
 };
 

@@ -44,11 +44,19 @@ struct CrossEntropy : CrossEntropyParams {
   static constexpr int kValues = 1;
 
   VC_INLINE Row row(RowIndex index) const { return labelled_row(labels, index); }
+  VC_INLINE float rate() const { return kLog2e; }
   VC_INLINE float padding(int) const { return -kInf; }
   VC_INLINE State identity() const { return {MaxSum::empty(), Real{}, Real{}, Label{}, Real{}}; }
 
   template <int N>
   VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[1][N], const Place& place) const {
+    Real weight[N];
+    absorb(state, row, logits, place, weight);
+  }
+
+  template <int N>
+  VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[1][N], const Place& place,
+                        Real (&weight)[N]) const {
     Real others[N];
     const Element label = leave_out_label(row, place, logits[0], others);
     if (label_smoothing.get() != 0) {
@@ -59,7 +67,7 @@ struct CrossEntropy : CrossEntropyParams {
       state.logit_sum = state.logit_sum_below(next) + sum_of<N>(below);
       state.classes += place.size() - select(label.is_any(), splat(1.0f), splat(0.0f));
     }
-    state.others.absorb(others, kLog2e);
+    state.others.absorb(others, kLog2e, weight);
   }
 
   VC_INLINE void add_label_logit(State& state, Real logit) const { state.label = {logit, splat(1.0f)}; }

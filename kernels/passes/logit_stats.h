@@ -56,14 +56,22 @@ struct LogitStats : LogitStatsParams {
             masked.skipped ? -1 : labelled.label_column};
   }
 
+  VC_INLINE float rate() const { return temperature.rate.get(); }
   VC_INLINE float padding(int) const { return -kInf; }
   VC_INLINE State identity() const { return {MaxSum::empty(), Real{}, Argmax::empty(), Label{}, Real{}}; }
 
   template <int Inputs, int N>
   VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[Inputs][N],
                         const Place& place) const {
+    Real weight[N];
+    absorb(state, row, logits, place, weight);
+  }
+
+  template <int Inputs, int N>
+  VC_INLINE void absorb(State& state, const Row& row, const Real (&logits)[Inputs][N], const Place& place,
+                        Real (&weight)[N]) const {
     if (wants_argmax) state.argmax.absorb(logits[0], place, labels.vocab_start);
-    Real others[N], weight[N], log2_weight[N];
+    Real others[N], log2_weight[N];
     leave_out_label(row, place, logits[0], others);
     const float rate = temperature.rate.get();
     const Real next = state.others.max_with(others);

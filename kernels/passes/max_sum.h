@@ -29,8 +29,13 @@ struct MaxSum {
 
   template <int N>
   VC_INLINE void absorb(const Real (&x)[N], float rate) {
-    const Real next = max_with(x);
     Real weight[N];
+    absorb(x, rate, weight);
+  }
+
+  template <int N>
+  VC_INLINE void absorb(const Real (&x)[N], float rate, Real (&weight)[N]) {
+    const Real next = max_with(x);
     VC_EACH(i, N) weight[i] = exp2((x[i] - next) * rate);
     add(next, weight, rate);
   }

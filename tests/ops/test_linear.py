@@ -175,7 +175,7 @@ def test_any_split_with_any_numbers_of_chunks(device):
 
 
 @on_ranks(4)
-def test_one_gather_for_each_chunk_and_one_sum_each_way(device):
+def test_one_gather_and_one_sum_for_each_chunk_and_one_sum_of_the_batch(device):
     batch, vocab = meshes()[1]
     student, teacher, labels_or_mask = simple(device, True, rows=(10 if batch.rank() else 3,))
     options = {"chunk_size": 4, "sharding": vc.Sharding(vocab=vocab, batch=batch, grad_sync="sum")}
@@ -184,9 +184,8 @@ def test_one_gather_for_each_chunk_and_one_sum_each_way(device):
         with counting_collectives() as calls:
             loss = run(student, teacher, labels_or_mask, reduce_hidden_grad=reduce_hidden_grad, **options)
             found.append(torch.autograd.grad(loss, student[0])[0])
-        assert [name for name, _ in calls] == ["gather"] * (3 if batch.rank() else 1) + ["total"] * (
-            1 + reduce_hidden_grad
-        )
+        of_chunk = ["gather", *["total"] * reduce_hidden_grad]
+        assert [name for name, _ in calls] == of_chunk * (3 if batch.rank() else 1) + ["total"]
     torch.testing.assert_close(found[0], 2 * found[1])  # the two ranks of vocab hold equal shards
 
 

@@ -15,6 +15,7 @@ from vcollect._backend import eager, native, operators, plans, selection
 from vcollect._backend import stored_graphs as stored_graphs  # it registers operators
 from vcollect._backend.layout import result_shape
 from vcollect._backend.native.catalog import all_units, backend_name, probe_unit
+from vcollect._backend.native.cuda import product
 from vcollect._backend.native.read_all import read_all
 from vcollect._backend.passes import Params, Tensors, saved_fields, state_dtype
 from vcollect._backend.plain.totals import average, totals_of
@@ -37,6 +38,7 @@ __all__ = [
     "plan_by_address",
     "plans",
     "probe_unit",
+    "product",
     "read_all",
     "result_shape",
     "run",

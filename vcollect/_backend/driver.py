@@ -18,6 +18,9 @@ from vcollect._build import BuildError
 _OUT_OF_MEMORY = 2
 _UNUSABLE_CUBIN = (200, 209, 218, 222, 500)  # invalid, for another GPU, too new, or without the function
 _RELAXED_CAPTURE = 2
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_256, _FILL_ZEROS = 1, 0, 3, 3, 0  # of a tensor map
+TENSOR_MAP_BYTES = 128
 _launch_config = struct.Struct("=7I4xQ16x").pack  # CUlaunchConfig, with no attributes
 
 
@@ -56,6 +59,33 @@ def load_function(cubin: bytes, name: str, device: int) -> c_void_p:
         raise BuildError(f"the CUDA driver cannot load {name}: {_describe(error)}")
     _check(error)
     return function
+
+
+def allow_shared_bytes(function: c_void_p, size: int, device: int) -> None:
+    """A launch gets more than 48 KiB only after this."""
+    with _in_context(device):
+        _check(_driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, size))
+
+
+@functools.lru_cache(1024)
+def tensor_map(
+    address: int, shape: tuple[int, int], stride: int, tile: tuple[int, int], device: int
+) -> bytes:
+    """The CUtensorMap of a matrix of 16-bit elements, whose rows start at multiples of 16 bytes."""
+    room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+    start = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_BYTES
+    matrix = _UINT16, 2, c_void_p(address), (c_uint64 * 2)(*shape[::-1]), byref(c_uint64(2 * stride))
+    tiles = (
+        (c_int * 2)(*tile[::-1]),
+        (c_int * 2)(1, 1),
+        _NOT_INTERLEAVED,
+        _SWIZZLE_128,
+        _PROMOTE_256,
+        _FILL_ZEROS,
+    )
+    with _in_context(device):
+        _check(_driver().cuTensorMapEncodeTiled(c_void_p(start), *matrix, *tiles))
+    return ctypes.string_at(start, TENSOR_MAP_BYTES)
 
 
 def allocate_zeros(size: int, device: int, stream: int) -> int:

@@ -39,7 +39,7 @@ class Map(NamedTuple):
     width: int | None = None
     """If given, only this much of each last dimension is read, and the rest of each output is 0."""
     overwrite: bool = False
-    """Whether an output may take the memory of the input in its position, which has its dtype."""
+    """Whether an output may take the memory of the input in its position, whose elements are as large."""
 
 
 def result_types(request: Reduction, inputs: Tensors) -> dict[str, tuple[Sequence[int], torch.dtype]]:
@@ -65,7 +65,11 @@ def allocate_results(request: Reduction, inputs: Tensors) -> Results:
 def allocate_outputs(request: Map, inputs: Tensors) -> list[torch.Tensor | None]:
     """Each output lies in memory as the input in its position does, as a gradient should."""
     return [
-        None if dtype is None else like if request.overwrite else torch.empty_like(like, dtype=dtype)
+        None
+        if dtype is None
+        else like.view(dtype)
+        if request.overwrite
+        else torch.empty_like(like, dtype=dtype)
         for like, dtype in zip(inputs, request.dtypes, strict=False)
     ]
 

@@ -51,7 +51,8 @@ class Nvrtc:
 
     def compile(self, unit: Unit, target: Target, extra_flags: Sequence[str] = ()) -> Compiled:
         """Compile to machine code. Unlike PTX, that also loads on older drivers of the same major version."""
-        flags = [*target.flags, *extra_flags]
+        own = Target(f"{target.arch}a") if unit.is_arch_specific else target
+        flags = [*own.flags, *extra_flags]
         if self.version >= (12, 9):
             # NVRTC's own cache would start CUDA in this process, after which a forked child could not use it.
             flags.append("-no-cache")

@@ -27,6 +27,8 @@ class Unit:
     name: str
     """Labels the unit in the cache and in messages."""
     source: str
+    is_arch_specific: bool = False
+    """Whether it uses instructions that only its own GPU architecture has, and no later one."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]+", self.name, re.ASCII):

@@ -1,5 +1,8 @@
 """The one place that calls collectives. Each gets flat, contiguous tensors: gloo silently corrupts others."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -53,6 +56,20 @@ def total(x: torch.Tensor, group: ProcessGroup, *, in_place: bool = False) -> to
     summed = (x if in_place else x.clone(memory_format=torch.contiguous_format)).view(-1)
     dist.all_reduce(summed, group=group)
     return summed.view(x.shape)
+
+
+@contextlib.contextmanager
+def summing(x: torch.Tensor, group: ProcessGroup) -> Iterator[None]:
+    """`total(in_place=True)`, which runs beside the work that is queued within. That must leave x alone."""
+    if _tracing.is_watched():  # a graph has no place for a handle
+        total(x, group, in_place=True)
+        yield
+        return
+    work = dist.all_reduce(x.view(-1), group=group, async_op=True)
+    try:
+        yield
+    finally:
+        work.wait()
 
 
 def concatenate(x: torch.Tensor, dim: int, sizes: list[int], group: ProcessGroup) -> torch.Tensor:

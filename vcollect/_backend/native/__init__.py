@@ -61,7 +61,7 @@ class _Plan:
         """There is no executor for tensors that leave nothing to do."""
         self._request, self._allocations = request, allocations
         self._executor, self._inputs = executor, len(todo.variant.input_types)
-        self._arguments = job.Arguments(
+        self._arguments = job.arguments_for(
             todo, constants, b"" if executor is None else executor.layout_and_plan
         )
         self._tensor_dtypes, self._device = job.tensor_dtypes(todo.variant), device
@@ -69,15 +69,8 @@ class _Plan:
         self._empty = torch_private.empty_cpu if self._gpu is None else torch_private.empty_cuda
 
     def check(self, params: Params) -> None:
-        """`run` trusts its caller, and a kernel would misread a tensor of another dtype."""
-        for name, dtypes in self._tensor_dtypes.items():
-            x = params[name]
-            if (
-                type(x) is not float
-                and isinstance(x, torch.Tensor)
-                and (x.dtype not in dtypes or x.device != self._device)
-            ):
-                raise TypeError(f"{name} is {x.dtype} on {x.device}; expected {dtypes[0]} on {self._device}")
+        """`run` trusts its caller."""
+        job.check_tensors(self._tensor_dtypes, params, self._device)
 
     def _on_own_gpu(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Torch's allocator and streams go by the current device."""
@@ -129,7 +122,8 @@ class MapPlan(_Plan):
         request, index = self._request, self._inputs
         outputs: list[torch.Tensor | None] = [None] * len(request.dtypes)
         for position, allocation in self._allocations:
-            outputs[position] = x = inputs[position] if request.overwrite else self._empty(*allocation)
+            x = inputs[position].view(allocation[2]) if request.overwrite else self._empty(*allocation)
+            outputs[position] = x
             arguments[index] = x.data_ptr()
             index += 1
         if request.width is not None:

@@ -2,13 +2,13 @@
 
 import functools
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from vcollect._backend.native import structs
-from vcollect._backend.native.structs import Field, Struct, round_up
+from vcollect._backend.native.structs import MEMBER_ALIGNMENT, Field, Struct, format_of_slots, round_up
 from vcollect._backend.native.variants import Variant
 from vcollect._backend.native.work import Work
 from vcollect._backend.passes import Params
@@ -20,7 +20,6 @@ _TENSOR_TYPES = {
     "int64_t": (torch.int64,),
     "uint8_t": (torch.uint8, torch.bool),
 }
-MEMBER_ALIGNMENT = 8
 WORKSPACE = ("part_states", "partial_totals", "counters", "threads")
 """The order in which an executor gives the fields of the workspace."""
 NO_WORKSPACE = (0,) * len(WORKSPACE)
@@ -31,19 +30,13 @@ def declared(name: str) -> Struct:
 
 
 class Arguments:
-    """The values that a Job is packed from, as one list, which each call copies and completes.
+    """The values that a kernel's argument is packed from, as one list, which each call copies and completes."""
 
-    In order: the addresses of the tensors and of the results, `value_type`, the fields of the workspace, a
-    packer's `layout_and_plan`, and the parameters.
-    """
-
-    def __init__(self, work: Work, constants: Params, layout_and_plan: bytes) -> None:
-        """`constants` are the parameters that no call gives."""
-        value_type = structs.constant("job.h", _VALUE_TYPES[work.value_dtype])
-        addresses = [0] * (sum(work.present) + len(work.results))
-        self._template: list[Any] = [*addresses, value_type, *NO_WORKSPACE, layout_and_plan]
+    def __init__(self, variant: Variant, leading: Sequence[Any], constants: Params) -> None:
+        """`leading` comes before the parameters. `constants` are those that no call gives."""
+        self._template = list(leading)
         entries = []
-        for _, field in _param_fields(work.variant):
+        for _, field in _param_fields(variant):
             entries.append((len(self._template), field.name, _kind(field)))
             self._template += [0] * len(_slots(0, field))
         self._open = [entry for entry in entries if entry[1] in constants]
@@ -75,6 +68,28 @@ class Arguments:
         return values
 
 
+def arguments_for(work: Work, constants: Params, layout_and_plan: bytes) -> Arguments:
+    """In order: the addresses of the tensors and of the results, `value_type`, the fields of the workspace, a
+    packer's `layout_and_plan`, and the parameters."""
+    value_type = structs.constant("job.h", _VALUE_TYPES[work.value_dtype])
+    addresses = [0] * (sum(work.present) + len(work.results))
+    return Arguments(work.variant, [*addresses, value_type, *NO_WORKSPACE, layout_and_plan], constants)
+
+
+def check_tensors(
+    dtypes_of: Mapping[str, tuple[torch.dtype, ...]], params: Params, device: torch.device
+) -> None:
+    """A kernel would misread a tensor that does not have its `tensor_dtypes`."""
+    for name, dtypes in dtypes_of.items():
+        x = params[name]
+        if (
+            type(x) is not float
+            and isinstance(x, torch.Tensor)
+            and (x.dtype not in dtypes or x.device != device)
+        ):
+            raise TypeError(f"{name} is {x.dtype} on {x.device}; expected {dtypes[0]} on {device}")
+
+
 @functools.cache
 def tensor_dtypes(variant: Variant) -> dict[str, tuple[torch.dtype, ...]]:
     """What each parameter that can be a tensor has to hold."""
@@ -97,23 +112,39 @@ class Packer:
     def __init__(self, work: Work, plan: bytes) -> None:
         self.layout_and_plan = declared("Layout").pack(work.layout) + plan
         addresses = [(8 * index, "Q") for index, is_present in enumerate(work.present) if is_present]
-        params = [slot for offset, field in _param_fields(work.variant) for slot in _slots(offset, field)]
         self.pack = struct.Struct(
             "="
-            + _format(addresses, declared("Tensors").size)
+            + format_of_slots(addresses, declared("Tensors").size)
             + _format_of("Results", [*work.results, "value_type"])
             + _format_of("Workspace", WORKSPACE)
             + f"{round_up(len(self.layout_and_plan), MEMBER_ALIGNMENT)}s"
-            + _format(
-                params, sum(round_up(each.size, MEMBER_ALIGNMENT) for each in work.variant.param_structs)
-            )
+            + _params_format(work.variant)
         ).pack
+
+
+class ParamPacker:
+    """Packs a pass alone, for a kernel that takes no Job."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.tensors = tensor_dtypes(variant)
+        self._arguments = Arguments(variant, (), {})
+        self._pack = struct.Struct("=" + _params_format(variant)).pack
+
+    def pack(self, params: Params) -> bytes:
+        return self._pack(*self._arguments.new(params))
 
 
 def workspace_slice(work: Work) -> slice:
     """Where in a list of `Arguments` the fields of the workspace are."""
     start = sum(work.present) + len(work.results) + 1
     return slice(start, start + len(WORKSPACE))
+
+
+def _params_format(variant: Variant) -> str:
+    slots = [slot for offset, field in _param_fields(variant) for slot in _slots(offset, field)]
+    return format_of_slots(
+        slots, sum(round_up(each.size, MEMBER_ALIGNMENT) for each in variant.param_structs)
+    )
 
 
 def _param_fields(variant: Variant) -> Iterator[tuple[int, Field]]:
@@ -148,13 +179,6 @@ def _leaves(params: Struct, start: int) -> Iterator[tuple[int, Field]]:
 
 def _format_of(name: str, fields: Sequence[str]) -> str:
     by_name = {field.name: field for field in declared(name).fields}
-    return _format([(by_name[field].offset, by_name[field].code) for field in fields], declared(name).size)
-
-
-def _format(slots: Sequence[tuple[int, str | None]], size: int) -> str:
-    """A `struct` format that has values at these ascending offsets, and zeros everywhere else."""
-    parts, end = [], 0
-    for offset, code in slots:
-        parts.append(f"{offset - end}x{code}")
-        end = offset + struct.calcsize(f"={code}")
-    return "".join(parts) + f"{round_up(size, MEMBER_ALIGNMENT) - end}x"
+    return format_of_slots(
+        [(by_name[field].offset, by_name[field].code) for field in fields], declared(name).size
+    )

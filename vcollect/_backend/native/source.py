@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from vcollect._backend.native import structs
-from vcollect._backend.native.job import MEMBER_ALIGNMENT, declared
-from vcollect._backend.native.structs import round_up
+from vcollect._backend.native.job import declared
+from vcollect._backend.native.structs import MEMBER_ALIGNMENT, round_up
 from vcollect._backend.native.variants import Variant
 
 

@@ -7,12 +7,14 @@ offset that is worked out here.
 import functools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vcollect._build import BuildError, Unit, included_files
 
 _CODES = {"bool": "?", "int": "i", "unsigned": "I", "int64_t": "q", "float": "f"}
+MEMBER_ALIGNMENT = 8
+"""Of the structs that make up a kernel's argument."""
 _POINTER = "Q"
 _DECLARATION = re.compile(r"(?:const )?(?P<type>Optional<.*>|\w+\*?) (?P<names>.+)")
 _NAME = re.compile(r"(\w+)(?:\[(\w+)\])?")
@@ -48,6 +50,15 @@ class Struct(NamedTuple):
                 start = field.offset + index * field.size
                 packed[start : start + field.size] = data
         return bytes(packed)
+
+    def flat_packer(self) -> Callable[..., bytes]:
+        """A faster `pack`, for a struct with no arrays. It takes the fields in order, nested ones in line."""
+        return struct.Struct("=" + format_of_slots(list(self._slots(0)), self.size)).pack
+
+    def _slots(self, start: int) -> Iterator[tuple[int, str | None]]:
+        for field in self.fields:
+            offset = start + field.offset
+            yield from field.nested._slots(offset) if field.nested else [(offset, field.code)]
 
     def assertions(self) -> Iterator[str]:
         """C++ that compiles only if this struct, and those in it, lie as they do here."""
@@ -88,6 +99,15 @@ def constant(header: str, name: str) -> int:
     found = re.search(rf"^constexpr int {name} = (\d+);", _code(header), re.MULTILINE)
     assert found, f"{header} declares no constant {name}"
     return int(found[1])
+
+
+def format_of_slots(slots: Sequence[tuple[int, str | None]], size: int) -> str:
+    """A `struct` format that has values at these ascending offsets, and zeros everywhere else."""
+    parts, end = [], 0
+    for offset, code in slots:
+        parts.append(f"{offset - end}x{code}")
+        end = offset + struct.calcsize(f"={code}")
+    return "".join(parts) + f"{round_up(size, MEMBER_ALIGNMENT) - end}x"
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -1,4 +1,4 @@
-"""Cuts a call's rows into chunks, and forms the logits of one at a time."""
+"""Chooses the rows that a call works on, and cuts them into chunks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,11 @@ from vcollect import _backend as backend
 from vcollect import _tracing
 from vcollect._ops.linear.plan import ChunkPlan
 from vcollect._ops.linear.rows import Rows, rows_of
+from vcollect._ops.losses.plan import Call
 from vcollect._ops.products import linear
 from vcollect._ranks import collectives
 
+Layer = backend.product.Layer
 Inputs = Sequence[Any]
 """Three tensors for each of the logits, as `plan.tensors_of` gives them."""
 
@@ -48,7 +50,17 @@ def may_skip(plan: ChunkPlan, like: torch.Tensor) -> bool:
     return not (like.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def rows_that_count(params: backend.Params, row_dims: int, vocab: ProcessGroup | None) -> torch.Tensor | None:
+def with_row_index(call: Call, plan: ChunkPlan, like: torch.Tensor, params: backend.Params) -> backend.Params:
+    """Adds the "row_index" of the rows that count, if the others are skipped."""
+    if not may_skip(plan, like):
+        return params
+    index = _rows_that_count({**call.plan.params, **params}, like.ndim - 1, call.vocab)
+    return params if index is None else {**params, "row_index": index}
+
+
+def _rows_that_count(
+    params: backend.Params, row_dims: int, vocab: ProcessGroup | None
+) -> torch.Tensor | None:
     """Their numbers, unless there are neither labels nor a mask. It waits for the device."""
     counts = None if params.get("mask") is None else params["mask"] != 0
     if (labels := params["labels"]) is not None:
@@ -70,41 +82,54 @@ def rows_that_count(params: backend.Params, row_dims: int, vocab: ProcessGroup |
 
 
 class Chunk(NamedTuple):
+    """Some rows by some of this rank's classes. Padding is left out."""
+
     place: slice
     """Among the selected rows."""
     rows: Rows
     """Among all rows."""
-    hiddens: list[Any]
-    weights: list[Any]
-    logits: list[torch.Tensor]
+    columns: slice
+    layers: list[Any]
+    """For each of the logits its `Layer`, cut to the chunk, or for dense logits the chunk's rows of them."""
+
+    def cut(self, columns: slice) -> "Chunk":
+        """Of a chunk with all the classes, and no dense logits."""
+        layers = [Layer(h, w[columns], None if b is None else b[columns]) for h, w, b in self.layers]
+        return self._replace(columns=columns, layers=layers)
 
 
-def chunks(
-    plan: ChunkPlan, inputs: Inputs, selection: Selection, kept: Sequence[Any] = (None, None)
-) -> Iterator[Chunk]:
-    """Each chunk's logits go when the next chunk is asked for. No rows make one empty chunk.
+def layers_of(plan: ChunkPlan, inputs: Inputs, width: int) -> list[Any]:
+    """For each of the logits its `Layer`, whose hidden states are still as they were given, or the tensor."""
+    layers = []
+    for side, (products, _) in enumerate(plan.dtypes):
+        hidden, weight, bias = inputs[3 * side : 3 * side + 3]
+        if products is None:
+            layers.append(hidden)
+        else:
+            bias = None if bias is None else bias[:width].to(products).contiguous()
+            layers.append(Layer(hidden, weight[:width].to(products), bias))
+    return layers
 
-    `kept` has the logits that forward has formed, if there is only one chunk.
-    """
-    weights, biases = (
-        [
-            None if x is None else x.to(each.products)
-            for x, each in zip(inputs[first::3], plan.dtypes, strict=True)
+
+def chunks(layers: Sequence[Any], selection: Selection, size: int, width: int) -> Iterator[Chunk]:
+    """`layers` are from `layers_of`. No rows make one empty chunk."""
+    for start in range(0, max(selection.size, 1), size):
+        place = slice(start, min(start + size, selection.size))
+        rows = place if selection.numbers is None else selection.numbers[place]
+        own = [
+            x._replace(hidden=rows_of(x.hidden, rows).to(x.weight.dtype))
+            if isinstance(x, Layer)
+            else rows_of(x, rows)
+            for x in layers
         ]
-        for first in (1, 2)
+        yield Chunk(place, rows, slice(0, width), own)
+
+
+def logits_of(plan: ChunkPlan, chunk: Chunk) -> tuple[torch.Tensor, ...]:
+    """By torch's products."""
+    return tuple(
+        [
+            linear(*x, dtypes.logits) if isinstance(x, Layer) else x
+            for x, dtypes in zip(chunk.layers, plan.dtypes, strict=True)
+        ]
     )
-    biases = [None if bias is None else bias.contiguous() for bias in biases]
-    for start in range(0, max(selection.size, 1), plan.chunk_size):
-        place = slice(start, min(start + plan.chunk_size, selection.size))
-        chunk = Chunk(
-            place, place if selection.numbers is None else selection.numbers[place], [], weights, []
-        )
-        for side, (products, dtype) in enumerate(plan.dtypes):
-            part = rows_of(inputs[3 * side], chunk.rows)
-            chunk.hiddens.append(None if products is None else part.to(products))
-            if products is not None and (part := kept[side]) is None:
-                part = linear(chunk.hiddens[side], weights[side], biases[side], dtype)  # type: ignore[arg-type]
-            chunk.logits.append(part)
-        del part
-        yield chunk
-        chunk.logits.clear()

@@ -7,9 +7,9 @@ import torch
 
 from vcollect import _backend as backend
 from vcollect._ops.autograd import apply, first_order, save
-from vcollect._ops.linear import operators, passes
+from vcollect._ops.linear import operators, passes, totals
 from vcollect._ops.linear.chunked_formula import ChunkedFormula, TrainedClosure
-from vcollect._ops.linear.chunks import Inputs
+from vcollect._ops.linear.chunks import Inputs, Selection, with_row_index
 from vcollect._ops.linear.logits import Logits
 from vcollect._ops.linear.plan import EARLY, LATE, PER_ROW, ChunkPlan, tensors_of
 from vcollect._ops.losses import formula as formulas
@@ -27,7 +27,12 @@ def compute(
     inputs = [
         x.detach() if not plan.needs[at] and _would_be_recorded(x) else x for at, x in enumerate(inputs)
     ]
-    per_row = {name: params[name] for name in ("labels", "mask") if name in params}
+    per_row: backend.Params = {name: params[name] for name in ("labels", "mask") if name in params}
+    if not torch.compiler.is_compiling():  # whose operator does this, and keeps no logits
+        per_row = with_row_index(call, plan, inputs[0], per_row)
+        rows = Selection(inputs[0].shape[:-1], per_row.get("row_index")).size
+        if plan.when == EARLY and 0 < rows <= plan.whole_size:
+            plan = plan._replace(when=LATE, chunk_size=rows)
     if plan.when == EARLY:
         try:
             return _with_early_gradient(call, plan, inputs, per_row, params, formula)
@@ -60,20 +65,13 @@ def _with_early_gradient(
         trained, more_totals = trained + chunked.trained, chunked.totals()
     # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
     loss, divisor = formulas.reduce(call, rows.losses, found["row_status"], params, formula)
-    totals = [found[f"total{at}"] for at in indices] + more_totals
-    return formulas.with_metrics(apply(_ScaledTotals, trained, (call, loss, divisor, totals)), rows)
+    unscaled = [found[f"total{at}"] for at in indices] + more_totals
+    scales = [found.get("scales") if at % 3 == 0 else None for at in indices] + [None] * len(more_totals)
+    return formulas.with_metrics(apply(_ScaledTotals, trained, (call, loss, divisor, unscaled, scales)), rows)
 
 
 def _would_be_recorded(x: torch.Tensor | None) -> bool:
     return x is not None and x.requires_grad and torch.is_grad_enabled()
-
-
-def _scaled(total: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """total * factor in `dtype`, in one pass and with no wide copy. The factor is 0-d, or one a row."""
-    flat = total.reshape(-1) if factor.ndim == 0 else total
-    request = backend.Map("scale.forward", (flat.ndim - 1,), (dtype,))
-    (scaled,) = backend.run(request, (flat,), {"factor": factor.to(backend.state_dtype(total.dtype))})
-    return scaled.view(total.shape)
 
 
 class _ScaledTotals(torch.autograd.Function):
@@ -81,8 +79,8 @@ class _ScaledTotals(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        inputs, (call, loss, divisor, totals) = arguments[:-4], arguments[-4:]
-        save(ctx, divisor, *totals, *inputs)  # the inputs, so that a second derivative raises
+        inputs, (call, loss, divisor, unscaled, scales) = arguments[:-5], arguments[-5:]
+        save(ctx, divisor, *unscaled, *scales, *inputs)  # the inputs, so that a second derivative raises
         ctx.name, ctx.checked = call.name, checks.mesh_to_check(call.vocab, call.batch)
         return loss.clone()
 
@@ -90,9 +88,11 @@ class _ScaledTotals(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[Any, ...]:
         checks.same_upstream(ctx.name, ctx.checked, upstream)
-        count, factor = len(saved) // 2, upstream / saved[0]
-        grads = [_scaled(saved[1 + index], factor, saved[1 + count + index].dtype) for index in range(count)]
-        return *grads, None, None, None, None
+        count, factor, grads = len(saved) // 3, upstream / saved[0], []
+        for index in range(count):
+            total, scales, x = saved[1 + index :: count]
+            grads.append(totals.scaled(total, factor if scales is None else factor * scales, x.dtype))
+        return *grads, None, None, None, None, None
 
 
 def _outputs(call: Call, found: passes.Found) -> tuple[torch.Tensor, ...]:
@@ -105,7 +105,7 @@ def _without_gradient(*arguments: Any) -> tuple[torch.Tensor, ...]:
 
 
 class _PerRowOutputs(torch.autograd.Function):
-    """Its arguments are the `Inputs`, the `Call`, the `ChunkPlan`, and the labels and mask by name."""
+    """Its arguments are the `Inputs`, the `Call`, the `ChunkPlan`, and by name the labels, mask and row index."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -118,6 +118,8 @@ class _PerRowOutputs(torch.autograd.Function):
             inputs = [x if plan.needs[index] else None for index, x in enumerate(inputs)]
         elif "labels" in per_row:
             kept["labels"] = per_row["labels"]
+        if "row_index" in per_row:
+            kept["row_index"] = per_row["row_index"]
         # Tensors stay out of ctx, where autograd would neither free them nor notice a change.
         save(ctx, *inputs, *kept.values())
         ctx.call, ctx.plan, ctx.kept_names = call, plan, tuple(kept)
@@ -141,9 +143,10 @@ class _PerRowOutputs(torch.autograd.Function):
         if plan.when == PER_ROW and not any(given[1:]):
             index = plan.needs.index(True)
             factor = upstream[0].masked_fill(row_status == 0, 0)
-            grads = [_scaled(kept[f"total{index}"], factor, inputs[index].dtype)]
+            factor = factor * kept["scales"] if "scales" in kept else factor
+            grads = [totals.scaled(kept[f"total{index}"], factor, inputs[index].dtype)]
         else:
-            params = {name: x for name, x in kept.items() if not name.startswith("total")}
+            params = {name: x for name, x in kept.items() if not name.startswith(("total", "scales"))}
             for name, x in zip(names, upstream, strict=True):
                 shape = kept["labels"].shape if name == "grad_logprob" else row_status.shape
                 params[name] = row_status.new_zeros(()).expand(shape) if x is None else x.to(row_status.dtype)

@@ -14,9 +14,8 @@ from vcollect._ops.products import linear
 from vcollect._ranks.sharding import Placement
 
 _CHUNK_BYTES = {"cpu": 128 << 20}
-_GPU_CHUNK_BYTES = 1088 << 20  # of logits and hidden states
-# Each chunk costs a pass over the weight's fp32 gradient. At half of _ENOUGH_ROWS, that adds 4% to a KL.
-_ENOUGH_ROWS, _MOST_ROWS = 4096, 8192
+_GPU_CHUNK_BYTES = 608 << 20  # of logits and hidden states
+_MOST_ROWS = 8192
 _USUAL_VOCAB_SIZE = 131072
 
 
@@ -95,26 +94,39 @@ def transform_params(logits: Sequence[Logits]) -> dict[str, float]:
     return params if is_needed else {}
 
 
-def chunk_size(layers: Sequence[tuple[LinearLogits, Dtypes]], placement: Placement, is_trained: bool) -> int:
+class Sizes(NamedTuple):
+    """As in `ChunkPlan`."""
+
+    chunk: int
+    whole: int
+    usual_width: int
+
+
+def sizes(layers: Sequence[tuple[LinearLogits, Dtypes]], placement: Placement, is_trained: bool) -> Sizes:
     """The student's layer comes first. `is_trained` says whether its weight gets a gradient."""
+    weight, ranks = layers[0][0].weight, placement.vocab_ranks
+    # Ranks that split the vocabulary have to make the same chunks, so their own weights must play no part.
+    width = weight.shape[0] if ranks == 1 else math.ceil((placement.vocab_size or _USUAL_VOCAB_SIZE) / ranks)
+    has_own_accumulator = is_trained and ranks == 1
     for layer, _ in layers:
         if layer.chunk_size is not None:
-            return int(layer.chunk_size)
-    weight, ranks = layers[0][0].weight, placement.vocab_ranks
-    # Ranks that split the vocabulary have to make the same chunks, so their own widths must play no part.
-    width = weight.shape[0] if ranks == 1 else math.ceil((placement.vocab_size or _USUAL_VOCAB_SIZE) / ranks)
-    row_bytes = 0
+            return Sizes(int(layer.chunk_size), int(layer.chunk_size) * has_own_accumulator, width)
+    of_logits = of_hidden = 0
     for layer, (products, logits) in layers:
         assert products is not None
         # The gradient of wide logits is rounded into a buffer of its own.
-        row_bytes += (width + layer.weight.shape[1]) * products.itemsize
-        row_bytes += 0 if logits is products else width * logits.itemsize
-    row_bytes, budget = max(row_bytes, 1), _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES)
-    rows = min(_MOST_ROWS, budget // row_bytes)
-    if weight.is_cuda and ranks == 1 and is_trained:
-        # The weight's gradient is made after the last chunk has gone, so the chunks can have its memory too.
-        rows = max(rows, min(_ENOUGH_ROWS, (budget + weight.numel() * weight.element_size()) // row_bytes))
-    return rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
+        of_logits += width * (products.itemsize + (0 if logits is products else logits.itemsize))
+        of_hidden += layer.weight.shape[1] * products.itemsize
+    of_logits, budget = max(of_logits, 1), _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES)
+    rows, of_weight = budget // (of_logits + of_hidden), weight.numel() * weight.element_size()
+    if weight.is_cuda and has_own_accumulator:
+        # Each chunk costs a pass over the accumulator. The weight's gradient is made from that after the last
+        # chunk has gone, so the chunks can have its memory.
+        rows = max(rows, of_weight // of_logits)
+    rows = min(rows, _MOST_ROWS)
+    rows = rows // 512 * 512 or rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
+    saved_bytes = weight.numel() * layers[0][0].accum_dtype.itemsize - of_weight + 2 * rows * of_hidden
+    return Sizes(rows, (rows + max(saved_bytes, 0) // of_logits) * has_own_accumulator, width)
 
 
 def dense_chunks(layer: LinearLogits, placement: Placement) -> Iterator[torch.Tensor]:
@@ -122,7 +134,7 @@ def dense_chunks(layer: LinearLogits, placement: Placement) -> Iterator[torch.Te
     dtypes, params = check_layer("logits", layer), transform_params([layer])
     weight = layer.weight.detach().to(dtypes.products)
     bias = None if layer.bias is None else layer.bias.detach().to(dtypes.products)
-    count, size = math.prod(layer.hidden.shape[:-1]), chunk_size([(layer, dtypes)], placement, False)
+    count, size = math.prod(layer.hidden.shape[:-1]), sizes([(layer, dtypes)], placement, False).chunk
     for start in range(0, max(count, 1), size):
         hidden = rows_of(layer.hidden.detach(), slice(start, min(start + size, count))).to(dtypes.products)
         logits = linear(hidden, weight, bias, dtypes.logits)

@@ -16,7 +16,7 @@ from vcollect import _backend as backend
 from vcollect import _tracing
 from vcollect._ops import arguments
 from vcollect._ops.linear import passes
-from vcollect._ops.linear.chunks import Inputs
+from vcollect._ops.linear.chunks import Inputs, with_row_index
 from vcollect._ops.linear.layers import Dtypes
 from vcollect._ops.linear.plan import ChunkPlan, plan_reads
 from vcollect._ops.losses.loss import Loss
@@ -28,14 +28,14 @@ _DTYPES = {str(dtype): dtype for dtype in arguments.FLOAT_DTYPES}
 
 def forward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params) -> passes.Found:
     if not torch.compiler.is_compiling():
-        return passes.forward(call, plan, inputs, params)
+        return passes.forward(call, plan, inputs, params, may_keep=True)
     results = torch.ops.vcollect.linear_forward(*_encode(call, plan, inputs, params))
     return dict(zip(passes.forward_types(call, plan, inputs, params), results, strict=True))
 
 
 def backward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params) -> list[torch.Tensor]:
     if not torch.compiler.is_compiling():
-        return passes.backward(call, plan, inputs, params)
+        return passes.backward(call, plan, inputs, params, _tracing.is_last_backward())
     return list(torch.ops.vcollect.linear_backward(*_encode(call, plan, inputs, params)))
 
 
@@ -113,8 +113,9 @@ def _on_its_ranks(call: Call, text: str) -> Call:
 
 def _forward(text: str, inputs: Inputs, tensors: Sequence[Any]) -> list[torch.Tensor]:
     call, plan, params = _decode(text, tensors)
+    call = _on_its_ranks(call, text)
     with torch.no_grad():
-        found = passes.forward(_on_its_ranks(call, text), plan, inputs, params)
+        found = passes.forward(call, plan, inputs, with_row_index(call, plan, inputs[0], params))
     # The results of an operator may not share memory.
     names = passes.forward_types(call, plan, inputs, params)
     return [

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from vcollect import _backend as backend
-from vcollect._ops.linear.chunks import Chunk, Inputs, Selection, chunks, may_skip, rows_that_count
-from vcollect._ops.linear.gradients import Gradients, total_dtype
+from vcollect._backend import product
+from vcollect._ops.linear import blocks, epilogue, totals
+from vcollect._ops.linear.chunks import Chunk, Inputs, Selection, chunks, layers_of, logits_of, may_skip
+from vcollect._ops.linear.gradients import Gradients
 from vcollect._ops.linear.plan import EARLY, LATE, PER_ROW, ChunkPlan
 from vcollect._ops.linear.rows import rows_of
 from vcollect._ops.losses.forward import outputs_of, read_rows
@@ -39,43 +41,61 @@ def forward_types(
     types = {name: (shape, call.plan.dtype) for name, shape in shapes.items()}
     for index, x in enumerate(inputs):
         if plan.needs[index] and plan.when in (EARLY, PER_ROW):
-            types[f"total{index}"] = x.shape, total_dtype(plan, index)
+            types[f"total{index}"] = x.shape, totals.dtype_of(plan, index, x)
+            if totals.is_packed(plan, index, x):
+                types["scales"] = rows, torch.float32
     return types
 
 
 def forward(
-    call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params, upstream_of: UpstreamOf | None = None
+    call: Call,
+    plan: ChunkPlan,
+    inputs: Inputs,
+    params: backend.Params,
+    upstream_of: UpstreamOf | None = None,
+    may_keep: bool = False,
 ) -> Found:
-    """The results of `forward_types`, "row_index" if rows were skipped, and any logits that are kept.
+    """The results of `forward_types`, and if it `may_keep` them, the logits of a LATE call with one chunk.
 
-    A "total" is an input's gradient, by default for an upstream gradient of 1 in the first output.
+    `params` have any "row_index". A "total" is an input's gradient, by default for an upstream gradient of 1
+    in the first output.
     """
-    loss, shape = call.plan.loss, inputs[0].shape[:-1]
-    index = (
-        rows_that_count({**call.plan.params, **params}, len(shape), call.vocab)
-        if may_skip(plan, inputs[0])
-        else None
-    )
-    selection, parts = Selection(shape, index), []
-    gradients = Gradients(call, plan, inputs, selection) if plan.when in (EARLY, PER_ROW) else None
-    upstream: Sequence[Any] = [
-        inputs[0].new_ones((), dtype=call.plan.dtype),
-        *[None] * (len(loss.upstream) - 1),
-    ]
-    logits = {}
-    for chunk in chunks(plan, inputs, selection):
-        if plan.when == LATE and selection.size <= plan.chunk_size:
-            logits = {f"logits{side}": x for side, x in enumerate(chunk.logits) if plan.dtypes[side].products}
-        own = _of_chunk(params, chunk, len(shape))
-        results, kept, coverage = read_rows(call, tuple(chunk.logits), own)
-        outputs, row_status = outputs_of(call.plan, results), results["row_status"]
-        parts.append({**dict(zip(loss.outputs, outputs, strict=True)), **kept, "row_status": row_status})
+    loss, shape, width = call.plan.loss, inputs[0].shape[:-1], call.plan.columns.width
+    selection, layers = Selection(shape, params.get("row_index")), layers_of(plan, inputs, width)
+    gradients, keeps = None, may_keep and plan.when == LATE and selection.size <= plan.chunk_size
+    if plan.when in (EARLY, PER_ROW):
+        gradients = Gradients(call, plan, inputs, selection, is_final=False, has_all_rows=False)
+    to_store = product.NOTHING
+    if keeps or gradients is not None:
+        to_store = epilogue.to_store(call, plan, min(selection.size, plan.chunk_size))
+    kernels = epilogue.find(call, plan, layers, to_store, params) if selection.size else None
+    upstream: Sequence[Any] = [None] * len(loss.upstream)
+    if gradients is not None and upstream_of is None:
+        upstream = [inputs[0].new_ones((), dtype=call.plan.dtype), *upstream[1:]]
+    parts, whole = [], {}
+    for chunk in chunks(layers, selection, plan.chunk_size, width):
+        own, stored = _of_chunk(params, chunk, len(shape)), None
+        if kernels is None:
+            logits = logits_of(plan, chunk)
+            results, kept, coverage = read_rows(call, logits, own)
+        else:
+            (results, kept, coverage), stored = epilogue.read(call, kernels, chunk, own)
+            logits = () if stored is None else (stored.values,)
+        outputs, kept = outputs_of(call.plan, results), {**kept, "row_status": results["row_status"]}
+        parts.append({**dict(zip(loss.outputs, outputs, strict=True)), **kept})
+        if keeps:
+            whole = {f"logits{side}": x for side, x in enumerate(logits) if plan.dtypes[side].products}
+            if stored is not None and stored.row_data is not None:
+                whole["logits_row_data"] = stored.row_data
         if gradients is not None:
             if upstream_of is not None:
-                upstream = upstream_of(selection, chunk, outputs, row_status)
-            gradients.add(
-                chunk, {**own, **kept, **dict(zip(loss.upstream, upstream, strict=True))}, row_status
-            )
+                upstream = upstream_of(selection, chunk, outputs, kept["row_status"])
+            own |= {**kept, **dict(zip(loss.upstream, upstream, strict=True))}
+            if kernels is not None and stored is not None and stored.row_data is not None:
+                gradients.add_weights(chunk, kernels, stored, own)
+            else:
+                gradients.add_logits(chunk, logits, own)
+        del logits, stored  # before the next chunk's are made
     if call.coverages is not None:
         call.coverages.append(coverage)
     # Detached, since autograd forbids changing in place a view that a Function returns.
@@ -83,24 +103,79 @@ def forward(
         name: x if name == "classes" else selection.join([part[name] for part in parts]).detach()
         for name, x in parts[0].items()
     }
-    found |= logits
-    if gradients is not None:
-        found |= {f"total{at}": total for at, total in gradients.finish().items()}
-    return found if index is None else {**found, "row_index": index}
+    return found | whole | ({} if gradients is None else gradients.finish())
 
 
-def backward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params) -> list[torch.Tensor]:
+def backward(
+    call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params, may_overwrite: bool = False
+) -> list[torch.Tensor]:
     """The gradients that are needed. `params` have the labels, what was kept, and the upstream gradients."""
-    shape, index = inputs[0].shape[:-1], params.get("row_index")
+    found = _totals(call, plan, inputs, params, may_overwrite)
+    return [found.pop(f"total{at}").to(inputs[at].dtype) for at, needed in enumerate(plan.needs) if needed]
+
+
+def _totals(
+    call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params, may_overwrite: bool
+) -> Found:
+    shape, index, width = inputs[0].shape[:-1], params.get("row_index"), call.plan.columns.width
     if index is None and may_skip(plan, inputs[0]) and (call.plan.params["has_mask"] or "labels" in params):
         index = params["row_status"].reshape(-1).nonzero()[:, 0]
-    selection = Selection(shape, index)
-    logits = [params.get(f"logits{side}") for side in range(len(plan.dtypes))]
-    gradients = Gradients(call, plan, inputs, selection, has_all_logits=any(x is not None for x in logits))
-    for chunk in chunks(plan, inputs, selection, logits):
+    selection, layers = Selection(shape, index), layers_of(plan, inputs, width)
+    by_blocks = blocks.suits(call, plan, selection.size)
+    size = selection.size if by_blocks else plan.chunk_size
+    gradients = Gradients(call, plan, inputs, selection, is_final=True, has_all_rows=selection.size <= size)
+    for chunk in chunks(layers, selection, size, width):
         own = _of_chunk(params, chunk, len(shape))
-        gradients.add(chunk, own, own["row_status"])
-    return [total.to(inputs[at].dtype) for at, total in gradients.finish().items()]
+        if _add_kept(call, plan, gradients, chunk, params, own, may_overwrite):
+            continue
+        kernels = epilogue.find(call, plan, chunk.layers, product.GRADIENT, own)
+        if kernels is not None:
+            chunk = chunk._replace(layers=[epilogue.operands(chunk)])
+        if not by_blocks:
+            _add_again(plan, gradients, kernels, chunk, own, None)
+            continue
+        may_borrow = kernels is not None and gradients.unwritten_room(0) is not None
+        for columns, borrows in blocks.blocks(plan, size, width, inputs[0].shape[-1], may_borrow):
+            room = gradients.unwritten_room(columns.stop) if borrows else None
+            _add_again(plan, gradients, kernels, chunk.cut(columns), own, room)
+    return gradients.finish()
+
+
+def _add_kept(
+    call: Call,
+    plan: ChunkPlan,
+    gradients: Gradients,
+    chunk: Chunk,
+    params: backend.Params,
+    own: backend.Params,
+    may_overwrite: bool,
+) -> bool:
+    """Whether forward has kept what this backward can use."""
+    if "logits_row_data" in params:
+        if (kernels := epilogue.find(call, plan, chunk.layers, product.WEIGHTS, own)) is not None:
+            gradients.add_weights(
+                chunk, kernels, product.Stored(params["logits0"], params["logits_row_data"]), own
+            )
+        return kernels is not None
+    logits = [params.get(f"logits{side}", x) for side, x in enumerate(chunk.layers)]
+    if is_kept := all(isinstance(x, torch.Tensor) for x in logits):
+        gradients.add_logits(chunk, logits, own, may_overwrite=may_overwrite)
+    return is_kept
+
+
+def _add_again(
+    plan: ChunkPlan,
+    gradients: Gradients,
+    kernels: product.Product | None,
+    chunk: Chunk,
+    params: backend.Params,
+    room: torch.Tensor | None,
+) -> None:
+    if kernels is None:
+        gradients.add_logits(chunk, logits_of(plan, chunk), params)
+    else:
+        grad = kernels.gradient(chunk.layers[0], gradients.params_for(chunk, params), room)
+        gradients.add_gradient(chunk, grad, params["row_status"])
 
 
 def _of_chunk(params: backend.Params, chunk: Chunk, row_dims: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ PER_ROW = "per row"
 """Only the hidden states are trained. Forward forms the gradient of each row's first output, and backward
 scales the rows. If another output gets a gradient too, backward goes on as for LATE."""
 LATE = "late"
-"""Backward forms the gradient, and computes the logits again unless they are one chunk. fp16 always waits for
+"""Backward forms the gradient, and computes the logits again unless they were kept whole. fp16 always waits for
 backward, since its gradient underflows without the loss scale."""
 
 _SETTINGS = (
@@ -52,6 +52,13 @@ class ChunkPlan(NamedTuple):
     skip_ignored: bool
     accum_dtype: torch.dtype
     reduce_hidden_grad: bool
+    # A stored graph may lack the rest.
+    whole_size: int = 0
+    """Up to this many rows, an EARLY call keeps all the logits instead, and so needs no accumulator."""
+    usual_width: int = 0
+    """The classes of a rank, as all ranks reckon them."""
+    packs_hidden_grad: bool = False
+    """Whether a gradient that backward has yet to scale takes no more memory than the result will."""
 
 
 class LinearPlan(NamedTuple):
@@ -118,14 +125,18 @@ def make(untraced: bool, *given: Any) -> LinearPlan:
     )
     linear = [(x, dtypes[name]) for name, x in named.items() if isinstance(x, LinearLogits)]
     first, ordered = linear[0][0], tuple([dtypes[name] for name in names])
+    sizes = layers.sizes(linear, placement, any(needs[1::3]))
     chunks = ChunkPlan(
         ordered,
         needs,
         _when(plan, ordered, needs, has_formula),
-        layers.chunk_size(linear, placement, any(needs[1::3])),
+        sizes.chunk,
         first.skip_ignored or linear[-1][0].skip_ignored,
         first.accum_dtype,
         first.reduce_hidden_grad,
+        sizes.whole,
+        sizes.usual_width,
+        packs_hidden_grad=True,
     )
     return LinearPlan(plan, chunks)
 

@@ -11,6 +11,8 @@ from vcollect._backend.native.work import Work
 
 _PARTIAL_TOTAL_BYTES = 16
 
+_USUAL_ROWS = 4096
+
 
 class Step(NamedTuple):
     """One launch."""
@@ -129,7 +131,9 @@ def _then_merge(work: Work, traversal: Step, splits: int) -> Schedule:
 
 def _merge(work: Work, parts: int) -> tuple[Step, SumTree]:
     kernel, rows = kernels.merge_states(work.variant.name, work.variant.scheduled), work.layout.rows
-    log2_team = grids.log2_merge_team(parts, rows, kernel.threads)
+    # The order of a loss's stored states must not depend on how many rows a chunk of LinearLogits has.
+    is_of_loss = work.merges and work.variant.spec.saved_fields
+    log2_team = grids.log2_merge_team(parts, _USUAL_ROWS if is_of_loss else rows, kernel.threads)
     rows_per_block = kernel.threads >> log2_team
     blocks = ceil_div(rows, rows_per_block)
     plan = MergePlan(parts, rows_per_block, log2_team, _tree(work, blocks))

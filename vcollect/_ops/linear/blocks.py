@@ -1,0 +1,42 @@
+"""Cuts a backward that forms the logits again into blocks of the vocabulary, each with all the rows.
+
+Each block of the weight's gradient is then written once, and only that of the hidden states is added up.
+"""
+
+from collections.abc import Iterator
+
+from vcollect._ops.linear.plan import ChunkPlan
+from vcollect._ops.losses.plan import Call
+
+_TILE = 256
+# Each block costs a pass over the hidden states' gradient. Beside a wide weight, that gradient and a copy of
+# the hidden states take much memory already, and there the blocks can borrow more from the weight's gradient.
+_MOST_COLUMNS, _MOST_BESIDE_WIDE, _WIDE = 8192, 4096, 2048
+
+
+def suits(call: Call, plan: ChunkPlan, rows: int) -> bool:
+    """Whether it takes less memory than an accumulator for the weight would. All ranks of vocab agree."""
+    is_linear = all(each.products is not None for each in plan.dtypes)
+    return (
+        is_linear
+        and any(plan.needs[1::3])
+        and not call.plan.has_picks
+        and plan.chunk_size < rows <= plan.usual_width * 2 // 3
+    )
+
+
+def blocks(
+    plan: ChunkPlan, rows: int, width: int, depth: int, may_borrow: bool
+) -> Iterator[tuple[slice, bool]]:
+    """The classes of each block, and whether its logits fit into the weight's gradient after its own part."""
+    size = min(
+        plan.chunk_size * plan.usual_width // rows, _MOST_COLUMNS if depth <= _WIDE else _MOST_BESIDE_WIDE
+    )
+    size, start = size // _TILE * _TILE or size, 0
+    while True:
+        borrowed = (width - start) * depth // (rows + depth) // _TILE * _TILE if may_borrow else 0
+        stop = min(start + max(size, borrowed), width)
+        yield slice(start, stop), borrowed >= size
+        if stop == width:
+            return
+        start = stop
