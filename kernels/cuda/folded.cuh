@@ -50,7 +50,8 @@ struct LabelTermArguments {
   Optional<const int64_t> order;  // the rows that the columns belong to, if those are sorted
   Operand operand;
   int rows, depth;
-  int total_is_wide;  // whether it is fp32, and not of the operand's type
+  int first_class, classes;  // those of a weight's total
+  int total_is_wide;         // whether it is fp32, and not of the operand's type
 };
 
 VC_INLINE int64_t warp_index() { return (int64_t{blockIdx.x} * kFoldThreads + threadIdx.x) / 32; }
@@ -120,13 +121,14 @@ VC_INLINE void add_to_weight_gradient(const LabelTermArguments& a) {
   int first, column;
   if (!find_slab(a.rows, a.depth, first, column)) return;
   const int label = a.label_columns[first];
-  if (label < 0 || (first > 0 && a.label_columns[first - 1] == label)) return;
+  if (unsigned(label - a.first_class) >= a.classes || (first > 0 && a.label_columns[first - 1] == label))
+    return;
   const auto shares_label = [&](int place) { return place < a.rows && a.label_columns[place] == label; };
   int last = first, step = 1;
   while (shares_label(first + step)) step *= 2;
   while (step /= 2) last += shares_label(last + step) ? step : 0;
 
-  const int64_t at = int64_t{label} * a.depth + column;
+  const int64_t at = int64_t{label - a.first_class} * a.depth + column;
   const auto total = load_eight<Total>(a.total, at);
   float sum[8] = {};
 #pragma unroll 8

@@ -11,6 +11,13 @@
 namespace vc {
 
 constexpr int kSwizzleBytes = 128, kTileAlignment = 1024;
+constexpr int kSquareBytes = 64 * kSwizzleBytes;  // of 64 x 64 elements
+
+// How both operands of a product lie in memory.
+enum Major {
+  kDepthAlongRows,    // left @ right.T
+  kDepthDownColumns,  // left.T @ right; in shared memory, a tile is then a run of squares
+};
 
 // A CUtensorMap: how a matrix lies in global memory, and the size of the tiles that are copied.
 struct alignas(64) TensorMap {
@@ -105,6 +112,19 @@ VC_INLINE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory");
 }
 
+// Has the L2 cache add two floats to global memory, and drop them first. It does not wait.
+VC_INLINE void add_pair(float* to, float a, float b) {
+#ifdef VC_NOHINT
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(a), "f"(b) : "memory");
+#else
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "red.global.add.L2::cache_hint.v2.f32 [%0], {%1, %2}, policy; }" ::"l"(to),
+      "f"(a), "f"(b)
+      : "memory");
+#endif
+}
+
 // A warp writes four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l /
 // 8, and holds a pair of each matrix's row l / 4.
 VC_INLINE void store_matrices(uint32_t row_address, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
@@ -117,14 +137,19 @@ VC_INLINE void store_matrices(uint32_t row_address, uint32_t a, uint32_t b, uint
 struct Accumulator {
   float sum[128];
 
-  // In lane l, that of row l / 4 + 8 r, and of column 8 (i / 2) + 2 (l % 4) + i % 2.
+  // A thread has two rows. Its sum i of row r is in column own_start() + offset(i).
+  static VC_INLINE int own_row(int r) { return threadIdx.x % 32 / 4 + 8 * r; }
+  static VC_INLINE int own_start() { return threadIdx.x % 4 * 2; }
+  static VC_INLINE int offset(int i) { return i / 2 * 8 + i % 2; }
   VC_INLINE float& at(int r, int i) { return sum[i / 2 * 4 + 2 * r + i % 2]; }
 
-  // Starts sum += a @ b.T, or sum = a @ b.T, for tiles of 64 and of 256 rows of T.
-  template <class T>
-  VC_INLINE void multiply(uint32_t a, uint32_t b, bool adds) {
+  // Starts to add the product of 64 rows by 256 columns of T, 64 deep. Unless it `adds`, the sums start at 0.
+  template <class T, Major kMajor>
+  VC_INLINE void multiply(uint32_t left, uint32_t right, bool adds) {
+    constexpr int kStep = (kMajor == kDepthAlongRows ? 32 : 16 * kSwizzleBytes) >> 4;  // 16 deeper
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    VC_EACH(k, kSwizzleBytes / 32) multiply_16<T>(describe(a) + 2 * k, describe(b) + 2 * k, adds || k > 0);
+    VC_EACH(k, 4)
+      multiply_16<T, kMajor>(describe(left) + k * kStep, describe(right) + k * kStep, adds || k > 0);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
@@ -137,9 +162,11 @@ struct Accumulator {
   }
 
  private:
-  // The address and the distance between groups of eight rows, in units of 16 bytes, and the swizzle.
+  // In units of 16 bytes: the address, the distance between squares, and that between groups of eight rows.
+  // Then the swizzle.
   static VC_INLINE uint64_t describe(uint32_t tile) {
-    return (tile & 0x3ffff) >> 4 | uint64_t{8 * kSwizzleBytes >> 4} << 32 | uint64_t{1} << 62;
+    const uint32_t low = (tile & 0x3ffff) >> 4 | kSquareBytes >> 4 << 16;
+    return low | uint64_t{8 * kSwizzleBytes >> 4} << 32 | uint64_t{1} << 62;
   }
 
   // clang-format off
@@ -157,11 +184,11 @@ struct Accumulator {
 #define VC_WGMMA(type) \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
                "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type \
-               " {" VC_SUM_NUMBERS "}, %128, %129, adds, 1, 1, 0, 0; }" \
-               : VC_SUMS_64(0), VC_SUMS_64(64) : "l"(a), "l"(b), "r"(int(adds)))
+               " {" VC_SUM_NUMBERS "}, %128, %129, adds, 1, 1, %131, %131; }" \
+               : VC_SUMS_64(0), VC_SUMS_64(64) : "l"(a), "l"(b), "r"(int(adds)), "n"(int(kMajor)))
   // clang-format on
 
-  template <class T>
+  template <class T, Major kMajor>
   VC_INLINE void multiply_16(uint64_t a, uint64_t b, bool adds) {
     if constexpr (kIsSame<T, bf16>) {
       VC_WGMMA("bf16");

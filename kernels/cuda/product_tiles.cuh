@@ -1,11 +1,11 @@
-// Forms hidden @ weight.T on Hopper's tensor cores, and hands each tile to an epilogue while it is in
-// registers.
+// A matrix product on Hopper's tensor cores, which hands each tile of the result to an epilogue.
 //
-// The blocks come in pairs, which stay resident and share the weight's tiles. In each block one thread loads
-// tiles into a ring of stages, and two warpgroups multiply 64 rows each.
+// The blocks come in pairs, which stay resident and share the right operand. In each block one thread loads
+// the operands into a ring of stages, and two warpgroups multiply 64 rows each. The epilogue sets a finished
+// tile aside, and works on it in small steps while the tensor cores form the next.
 //
-// A task is a pair's rows by one part of the classes. An element is always summed over the whole depth in the
-// same order, so its bits do not depend on the number of rows, or on which block forms it.
+// An element is always summed over the whole depth in the same order. So its bits do not depend on the number
+// of rows, or on which block forms it.
 #pragma once
 
 #include "cuda/hopper.cuh"
@@ -19,8 +19,8 @@ constexpr int kProductThreads = 384;
 constexpr int kProductSharedBytes = 230464;
 
 constexpr int kStages = 4, kMultiplyingWarps = 8;
-constexpr int kHiddenBytes = kTileRows * kSwizzleBytes, kWeightBytes = kTileColumns * kSwizzleBytes;
-constexpr int kStageBytes = kHiddenBytes + kWeightBytes;
+constexpr int kLeftBytes = kTileRows * kSwizzleBytes, kRightBytes = kTileColumns * kSwizzleBytes;
+constexpr int kStageBytes = kLeftBytes + kRightBytes;
 constexpr int kEpilogueBytes = 4096;  // of each multiplying warp
 static_assert(kProductSharedBytes ==
               kTileAlignment + kStages * (kStageBytes + 16) + kMultiplyingWarps * kEpilogueBytes);
@@ -28,47 +28,65 @@ static_assert(kProductSharedBytes ==
 struct ProductShape {
   int rows, columns, depth;
   int tiles_per_part;
+  int full_parts;  // those that have so many tiles, of which the last may be narrow
+  int heights;     // of a pair's tiles, that cover the rows
 };
 
-// The tasks, in an order that lets the pairs of one wave share their operands in the L2 cache: a band of rows
-// goes through all the parts. A shorter last part would put the pairs out of step, so those tasks come last.
-class Tasks {
+struct ProductTile {
+  int first_row, first_column, part;
+};
+
+// The tiles of this block. A task is a pair's rows by one part of the columns.
+//
+// The pairs of one wave share their operands in the L2 cache, since a band of rows goes through all the parts
+// before the next does. A shorter last part would put the pairs out of step, so those tasks come last.
+class ProductTiles {
 #ifndef VC_BAND
 #define VC_BAND 8
 #endif
   static constexpr int kBand = VC_BAND;
 
  public:
-  struct Task {
-    int first_row, part, first_column, end_column;
-  };
+  ProductTile tile;
 
-  VC_INLINE explicit Tasks(const ProductShape& shape)
-      : columns(shape.columns), width(shape.tiles_per_part * kTileColumns) {
-    const int tiles = (columns + kTileColumns - 1) / kTileColumns;
-    heights = (shape.rows + 2 * kTileRows - 1) / (2 * kTileRows);
-    full_parts = tiles / shape.tiles_per_part;
-    count = heights * (full_parts + (tiles % shape.tiles_per_part > 0));
+  VC_INLINE explicit ProductTiles(const ProductShape& shape) : shape(shape), task(blockIdx.x / 2) {
+    start_task();
   }
 
-  // Calls visit(task) for those of this block.
-  template <class Visit>
-  VC_INLINE void each(Visit visit) const {
-#pragma unroll 1
-    for (int index = blockIdx.x / 2; index < count; index += gridDim.x / 2) {
-      int height = index - heights * full_parts, part = full_parts;
-      if (height < 0) {
-        const int first = index / (kBand * full_parts) * kBand, band = min(kBand, heights - first);
-        const int within = index - first * full_parts;
-        part = within / band, height = first + within - part * band;
-      }
-      const int first_row = (2 * height + block_in_cluster()) * kTileRows;
-      visit(Task{first_row, part, part * width, min(columns, (part + 1) * width)});
+  VC_INLINE bool exists() const { return tile.first_column < shape.columns; }
+
+  VC_INLINE void advance() {
+    if (!ends_part(shape, tile)) {
+      tile.first_column += kTileColumns;
+    } else if (exists()) {
+      task += gridDim.x / 2, start_task();
     }
   }
 
+  static VC_INLINE bool starts_part(const ProductShape& shape, const ProductTile& tile) {
+    return tile.first_column == tile.part * shape.tiles_per_part * kTileColumns;
+  }
+
+  static VC_INLINE bool ends_part(const ProductShape& shape, const ProductTile& tile) {
+    return tile.first_column + kTileColumns >=
+           min(shape.columns, (tile.part + 1) * shape.tiles_per_part * kTileColumns);
+  }
+
  private:
-  int columns, width, heights, full_parts, count;
+  VC_INLINE void start_task() {
+    int height = task - shape.heights * shape.full_parts, part = shape.full_parts;
+    if (height < 0) {
+      const int first = task / (kBand * shape.full_parts) * kBand, band = min(kBand, shape.heights - first);
+      const int within = task - first * shape.full_parts;
+      part = within / band, height = first + within - part * band;
+    }
+    const int first_column =
+        height < shape.heights ? part * shape.tiles_per_part * kTileColumns : shape.columns;
+    tile = {(2 * height + block_in_cluster()) * kTileRows, first_column, part};
+  }
+
+  const ProductShape& shape;
+  int task;
 };
 
 // A place in the ring of stages.
@@ -76,62 +94,92 @@ struct Ring {
   uint32_t start;
   int stage = 0, parity = 0;
 
-  VC_INLINE uint32_t hidden() const { return start + stage * kStageBytes; }
-  VC_INLINE uint32_t weight() const { return hidden() + kHiddenBytes; }
+  VC_INLINE uint32_t left() const { return start + stage * kStageBytes; }
+  VC_INLINE uint32_t right() const { return left() + kLeftBytes; }
   VC_INLINE uint32_t epilogue(int warp) const {
     return start + kStages * kStageBytes + warp * kEpilogueBytes;
   }
   VC_INLINE Barrier loaded() const { return {epilogue(kMultiplyingWarps) + 16 * stage}; }
   VC_INLINE Barrier used() const { return {loaded().address + 8}; }
 
+  VC_INLINE Ring previous() const { return {start, (stage + kStages - 1) % kStages}; }
+
   VC_INLINE void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
 };
 
-VC_INLINE void load_operands(const TensorMap& hidden, const TensorMap& weight, const ProductShape& shape,
+template <Major kMajor>
+VC_INLINE void load_operands(const TensorMap& left, const TensorMap& right, const ProductShape& shape,
                              Ring ring) {
   const int half = block_in_cluster();
-  Tasks(shape).each([&](const Tasks::Task& task) {
 #pragma unroll 1
-    for (int column = task.first_column; column < task.end_column; column += kTileColumns) {
+  for (ProductTiles tiles(shape); tiles.exists(); tiles.advance()) {
+    const int row = tiles.tile.first_row, column = tiles.tile.first_column + half * (kTileColumns / 2);
 #pragma unroll 1
-      for (int k = 0; k < shape.depth; k += kTileDepth, ring.advance()) {
-        ring.used().wait(ring.parity ^ 1);
-        ring.loaded().arrive_and_expect(kStageBytes);
-        load_tile(ring.hidden(), hidden, task.first_row, k, ring.loaded());
-        load_tile_for_pair(ring.weight() + half * (kWeightBytes / 2), weight,
-                           column + half * (kTileColumns / 2), k, ring.loaded());
+    for (int k = 0; k < shape.depth; k += kTileDepth, ring.advance()) {
+      const uint32_t own_half = ring.right() + half * (kRightBytes / 2);
+      ring.used().wait(ring.parity ^ 1);
+      ring.loaded().arrive_and_expect(kStageBytes);
+      if constexpr (kMajor == kDepthAlongRows) {
+        load_tile(ring.left(), left, row, k, ring.loaded());
+        load_tile_for_pair(own_half, right, column, k, ring.loaded());
+      } else {
+        VC_EACH(i, 2) {
+          load_tile(ring.left() + i * kSquareBytes, left, k, row + i * kTileDepth, ring.loaded());
+          load_tile_for_pair(own_half + i * kSquareBytes, right, k, column + i * kTileDepth, ring.loaded());
+        }
       }
     }
-  });
-}
-
-template <class T>
-VC_INLINE void multiply_tile(Accumulator& tile, Ring& ring, int warp, int depth) {
-  const int lane = threadIdx.x % 32;
-  Barrier previous{};
-#ifdef VC_LAG
-  if (warp >= 4) asm volatile("bar.sync 1, 256;");
-#endif
-#pragma unroll 1
-  for (int k = 0; k < depth; k += kTileDepth, ring.advance()) {
-    ring.loaded().wait(ring.parity);
-    tile.multiply<T>(ring.hidden() + warp / 4 * (kHiddenBytes / 2), ring.weight(), k > 0);
-    tile.wait<1>();
-    if (k > 0 && lane < 2) previous.arrive_in(lane);
-    previous = ring.used();
-#ifdef VC_LAG
-    if (warp < 4 && k == VC_LAG * kTileDepth) asm volatile("bar.arrive 1, 256;");
-#endif
   }
-  tile.wait<0>();
-  if (lane < 2) previous.arrive_in(lane);
 }
 
-// For each task, a multiplying warp makes `Epilogue(job, its first row, its shared memory)`, calls
-// `take(accumulator, first column)` for each tile, and then `finish(part)`.
-template <class T, class Epilogue, class Job>
+// Tells both blocks that this warp has finished with a stage.
+VC_INLINE void release(Barrier used) {
+  if (threadIdx.x % 32 < 2) used.arrive_in(threadIdx.x % 32);
+}
+
+// Starts the products from depth k to `end`, and returns with the last of them still running.
+template <class T, Major kMajor>
+VC_INLINE void multiply_until(Accumulator& sums, Ring& ring, int warp, int& k, int end) {
+#pragma unroll 1
+  for (; k < end; k += kTileDepth, ring.advance()) {
+    ring.loaded().wait(ring.parity);
+    sums.multiply<T, kMajor>(ring.left() + warp / 4 * kSquareBytes, ring.right(), k > 0);
+    sums.wait<1>();
+    if (k > 0) release(ring.previous().used());
+  }
+}
+
+template <class T, Major kMajor, class Epilogue>
+VC_INLINE void multiply_tiles(Epilogue& epilogue, const ProductShape& shape, Ring ring, int warp) {
+  // The epilogue's steps are spread over the depth. After the last tile they run alone.
+  const int stride = max(shape.depth / (kTileDepth * (Epilogue::kSteps + 1)), 1) * kTileDepth;
+  Accumulator sums;
+  ProductTile last{0, shape.columns};
+#pragma unroll 1
+  for (ProductTiles tiles(shape);;) {
+    const int depth = tiles.exists() ? shape.depth : 0;
+    int k = 0;
+    VC_EACH(step, Epilogue::kSteps) {
+      multiply_until<T, kMajor>(sums, ring, warp, k, min(k + stride, depth));
+      if (last.first_column < shape.columns) epilogue.work(step, last);
+      __syncwarp();
+    }
+    multiply_until<T, kMajor>(sums, ring, warp, k, depth);
+    last = tiles.tile, last.first_row += 16 * warp;
+    tiles.advance();  // whose divisions the tensor cores do not have to wait for here
+    sums.wait<0>();
+    if (depth == 0) return;
+    release(ring.previous().used());
+    epilogue.take(sums, last);
+    __syncwarp();
+  }
+}
+
+// Each multiplying warp makes an `Epilogue(job, its shared memory)`. For each tile, of which it has 16 rows,
+// it calls `take(accumulator, tile)`, and later `work(step, tile)` for each of `Epilogue::kSteps`.
+template <class T, Major kMajor, class Epilogue, class Job>
 VC_INLINE void run_product(const Job& job, const ProductShape& shape) {
   Ring ring{uint32_t(__cvta_generic_to_shared(shared_memory) + kTileAlignment - 1) & ~(kTileAlignment - 1u)};
   if (threadIdx.x < kStages) {
@@ -141,21 +189,13 @@ VC_INLINE void run_product(const Job& job, const ProductShape& shape) {
   sync_cluster();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells the compiler that the lanes agree
   if (warp >= kMultiplyingWarps) {
-    lower_registers<40>();
-    if (threadIdx.x == 32 * kMultiplyingWarps) load_operands(job.hidden, job.weight, shape, ring);
+    lower_registers<24>();
+    if (threadIdx.x == 32 * kMultiplyingWarps) load_operands<kMajor>(job.left, job.right, shape, ring);
     __syncwarp();
   } else {
-    raise_registers<232>();
-    Accumulator tile;
-    Tasks(shape).each([&](const Tasks::Task& task) {
-      Epilogue epilogue(job, task.first_row + 16 * warp, ring.epilogue(warp));
-#pragma unroll 1
-      for (int column = task.first_column; column < task.end_column; column += kTileColumns) {
-        multiply_tile<T>(tile, ring, warp, shape.depth);
-        epilogue.take(tile, column);
-      }
-      epilogue.finish(task.part);
-    });
+    raise_registers<240>();
+    Epilogue epilogue(job, ring.epilogue(warp));
+    multiply_tiles<T, kMajor>(epilogue, shape, ring, warp);
     wait_for_stores<0>();
   }
   sync_cluster();  // a block's shared memory has to outlive what the other block does to it

@@ -12,7 +12,8 @@ from harness import INF, NAN, Draw, assert_value, assert_within, exact, mine
 from logit_functions import map_tensors, tensors_of
 
 import vcollect as vc
-from vcollect._ops.linear import blocks, chunks, epilogue
+from vcollect._backend import accumulate
+from vcollect._ops.linear import blocks, chunks, epilogue, totals
 
 pytestmark = pytest.mark.gpu
 
@@ -190,6 +191,20 @@ def test_every_option(stored, name, dtype, round_logits):
             layer.bias.requires_grad_(draw.random() < 0.5)
         layer = frozen(layer) if draw.random() < 0.2 else layer
         check(name, layer, draw_labels(draw, rows, classes), draw.choice(["mean", "sum", "none"]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(150, 256, 1), (333, 512, 1001), (2500, 256, 20011)], ids=str)
+def test_the_weights_gradient_is_added_up_by_its_own_kernel(stored, monkeypatch, shape, dtype):
+    monkeypatch.setattr(accumulate, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(totals, "_FEWEST_TO_HALVE", 0)
+    monkeypatch.setattr(blocks, "suits", lambda *_: False)
+    served, add = [], accumulate.add
+    monkeypatch.setattr(accumulate, "add", lambda *x, first: served.append(add(*x, first=first)) or served[-1])
+    draw, (rows, _, classes) = Draw(0, "cuda"), shape
+    layer = draw_layer(draw, *shape, dtype, chunk_size=rows * 9 // 10)
+    check("cross_entropy", layer, draw_labels(draw, rows, classes), "sum")
+    assert set(served) == {True}
 
 
 def test_blocks_of_the_vocabulary_borrow_from_the_weights_gradient(monkeypatch):

@@ -15,7 +15,7 @@ from vcollect._backend import eager, native, operators, plans, selection
 from vcollect._backend import stored_graphs as stored_graphs  # it registers operators
 from vcollect._backend.layout import result_shape
 from vcollect._backend.native.catalog import all_units, backend_name, probe_unit
-from vcollect._backend.native.cuda import product
+from vcollect._backend.native.cuda import accumulate, product
 from vcollect._backend.native.read_all import read_all
 from vcollect._backend.passes import Params, Tensors, saved_fields, state_dtype
 from vcollect._backend.plain.totals import average, totals_of
@@ -29,6 +29,7 @@ __all__ = [
     "Reduction",
     "Results",
     "Tensors",
+    "accumulate",
     "all_units",
     "average",
     "backend_name",
@@ -42,6 +43,7 @@ __all__ = [
     "read_all",
     "result_shape",
     "run",
+    "run_into",
     "saved_fields",
     "state_dtype",
     "totals_of",
@@ -53,6 +55,17 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
     if needs_dispatcher((*inputs, *params.values())):
         return operators.run(request, inputs, params)
     return eager.run(request, inputs, params)
+
+
+def run_into(request: Map, x: torch.Tensor, params: Params, output: torch.Tensor) -> None:
+    """A map of one input, into an output that does not overlap it. Both are contiguous."""
+    if needs_dispatcher((x, output, *params.values())) or output.data_ptr() % plans.ALIGNMENT:
+        (found,) = run(request, (x,), params)
+    else:
+        (found,) = eager.run(request, (x,), params, (output,))
+        if found.data_ptr() == output.data_ptr():
+            return
+    output.copy_(found)
 
 
 def merge(

@@ -14,7 +14,8 @@ from vcollect._backend.requests import Map, Reduction
 _NOT_TENSORS = frozenset((int, float, bool, type(None)))  # `isinstance` is slow to say no
 
 
-def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
+def run(request: Reduction | Map, inputs: Tensors, params: Params, into: Tensors = ()) -> Any:
+    """A native map writes its outputs `into` those, as `MapPlan.run` says."""
     # A kernel gets no strides for a parameter.
     tensors = {
         name: memory.dense(x)
@@ -30,4 +31,4 @@ def run(request: Reduction | Map, inputs: Tensors, params: Params) -> Any:
     if plan is None:
         return plain.run(request, inputs, params)
     plan.check(params)
-    return plan.run(inputs, params)
+    return plan.run(inputs, params, into) if into else plan.run(inputs, params)  # type: ignore[call-arg]

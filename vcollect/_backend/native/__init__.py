@@ -97,10 +97,11 @@ class ReductionPlan(_Plan):
 
 
 class MapPlan(_Plan):
-    def run(self, inputs: Tensors, params: Params) -> list[torch.Tensor | None]:
+    def run(self, inputs: Tensors, params: Params, into: Tensors = ()) -> list[torch.Tensor | None]:
+        """It writes the outputs `into` tensors that lie in memory as new ones would, if it is given such."""
         arguments = self._arguments.new(params)
         arguments[: self._inputs] = [x.data_ptr() for x in inputs]
-        return self._write_outputs(arguments, inputs)
+        return self._write_outputs(arguments, inputs if self._request.overwrite else into)
 
     def by_address(self, params: Params) -> Callable[[Sequence[int]], list[torch.Tensor | None]]:
         """`run`, from the addresses of the inputs and then of tensors like the `params`, in their order."""
@@ -116,14 +117,13 @@ class MapPlan(_Plan):
 
         return run
 
-    def _write_outputs(self, arguments: list[Any], inputs: Tensors) -> list[torch.Tensor | None]:
+    def _write_outputs(self, arguments: list[Any], into: Tensors) -> list[torch.Tensor | None]:
         if self._gpu is not None and self._gpu != torch_private.cuda_device():
-            return self._on_own_gpu(self._write_outputs, arguments, inputs)
+            return self._on_own_gpu(self._write_outputs, arguments, into)
         request, index = self._request, self._inputs
         outputs: list[torch.Tensor | None] = [None] * len(request.dtypes)
         for position, allocation in self._allocations:
-            x = inputs[position].view(allocation[2]) if request.overwrite else self._empty(*allocation)
-            outputs[position] = x
+            outputs[position] = x = into[position].view(allocation[2]) if into else self._empty(*allocation)
             arguments[index] = x.data_ptr()
             index += 1
         if request.width is not None:

@@ -4,7 +4,7 @@ import torch
 
 from vcollect._backend import selection
 from vcollect._backend.native import cpu, picks, read_all, standalone, topk, variants
-from vcollect._backend.native.cuda import kernels, product
+from vcollect._backend.native.cuda import accumulate, kernels, product, product_tiles
 from vcollect._backend.passes import PASSES, TYPE_NAMES
 from vcollect._build import Target, Unit
 
@@ -24,7 +24,9 @@ def all_units(target: Target) -> list[Unit]:
         name for name, spec in PASSES.items() if spec.state_fields and (spec.saved_fields or spec.columns)
     ]
     of_passes = map(kernels.unit, (*traversals, *map(kernels.merge_states, merged)))
-    products = product.all_units() if target.capability == product.CAPABILITY else []
+    products = (
+        product.all_units() + accumulate.all_units() if target.capability == product_tiles.CAPABILITY else []
+    )
     return [*of_passes, *others, *products, read_all.CUDA_UNIT]
 
 

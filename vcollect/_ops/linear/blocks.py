@@ -5,6 +5,7 @@ Each block of the weight's gradient is then written once, and only that of the h
 
 from collections.abc import Iterator
 
+from vcollect._ops.linear.chunks import Chunk
 from vcollect._ops.linear.plan import ChunkPlan
 from vcollect._ops.losses.plan import Call
 
@@ -25,10 +26,9 @@ def suits(call: Call, plan: ChunkPlan, rows: int) -> bool:
     )
 
 
-def blocks(
-    plan: ChunkPlan, rows: int, width: int, depth: int, may_borrow: bool
-) -> Iterator[tuple[slice, bool]]:
+def blocks(plan: ChunkPlan, chunk: Chunk, may_borrow: bool) -> Iterator[tuple[slice, bool]]:
     """The classes of each block, and whether its logits fit into the weight's gradient after its own part."""
+    (rows, depth), width = chunk.layers[any(plan.needs[3:])].hidden.shape, chunk.columns.stop
     size = min(
         plan.chunk_size * plan.usual_width // rows, _MOST_COLUMNS if depth <= _WIDE else _MOST_BESIDE_WIDE
     )

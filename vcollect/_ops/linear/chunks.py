@@ -125,11 +125,19 @@ def chunks(layers: Sequence[Any], selection: Selection, size: int, width: int) -
         yield Chunk(place, rows, slice(0, width), own)
 
 
-def logits_of(plan: ChunkPlan, chunk: Chunk) -> tuple[torch.Tensor, ...]:
+def logits_of(plan: ChunkPlan, chunk: Chunk) -> list[torch.Tensor]:
     """By torch's products."""
-    return tuple(
-        [
-            linear(*x, dtypes.logits) if isinstance(x, Layer) else x
-            for x, dtypes in zip(chunk.layers, plan.dtypes, strict=True)
-        ]
-    )
+    sides = zip(chunk.layers, plan.dtypes, strict=True)
+    return [linear(*x, dtypes.logits) if isinstance(x, Layer) else x for x, dtypes in sides]
+
+
+def params_of(chunk: Chunk, params: backend.Params, row_dims: int) -> dict[str, Any]:
+    """The parameters, with a chunk's rows of those that have rows."""
+    own = dict(params)
+    for name, x in params.items():
+        has_rows = (
+            name in ("labels", "mask", "row_status") or name.endswith("saved") or name.startswith("grad_")
+        )
+        if has_rows and x is not None:
+            own[name] = rows_of(x, chunk.rows, row_dims)
+    return own

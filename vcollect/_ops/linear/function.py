@@ -7,9 +7,10 @@ import torch
 
 from vcollect import _backend as backend
 from vcollect._ops.autograd import apply, first_order, save
-from vcollect._ops.linear import operators, passes, totals
+from vcollect._ops.linear import operators, unscaled
 from vcollect._ops.linear.chunked_formula import ChunkedFormula, TrainedClosure
 from vcollect._ops.linear.chunks import Inputs, Selection, with_row_index
+from vcollect._ops.linear.forward import Found, forward
 from vcollect._ops.linear.logits import Logits
 from vcollect._ops.linear.plan import EARLY, LATE, PER_ROW, ChunkPlan, tensors_of
 from vcollect._ops.losses import formula as formulas
@@ -60,14 +61,15 @@ def _with_early_gradient(
         rows = RowLosses(found["loss"], None)
     else:
         chunked = ChunkedFormula(formula, len(call.plan.loss.upstream), trained)
-        found = passes.forward(call, plan, data, per_row, chunked.upstream_of)
+        found = forward(call, plan, data, per_row, chunked.upstream_of)
         rows = formulas.agreed(call, found["row_status"], chunked.result)
         trained, more_totals = trained + chunked.trained, chunked.totals()
     # The batch's collective comes after the loop, since its ranks may have different numbers of chunks.
     loss, divisor = formulas.reduce(call, rows.losses, found["row_status"], params, formula)
-    unscaled = [found[f"total{at}"] for at in indices] + more_totals
-    scales = [found.get("scales") if at % 3 == 0 else None for at in indices] + [None] * len(more_totals)
-    return formulas.with_metrics(apply(_ScaledTotals, trained, (call, loss, divisor, unscaled, scales)), rows)
+    parts = [x for at in indices for x in unscaled.parts(found, at)] + [
+        x for total in more_totals for x in (total, None, None)
+    ]
+    return formulas.with_metrics(apply(_ScaledTotals, trained, (call, loss, divisor, parts)), rows)
 
 
 def _would_be_recorded(x: torch.Tensor | None) -> bool:
@@ -79,8 +81,8 @@ class _ScaledTotals(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        inputs, (call, loss, divisor, unscaled, scales) = arguments[:-5], arguments[-5:]
-        save(ctx, divisor, *unscaled, *scales, *inputs)  # the inputs, so that a second derivative raises
+        inputs, (call, loss, divisor, parts) = arguments[:-4], arguments[-4:]
+        save(ctx, divisor, *parts, *inputs)  # the inputs, so that a second derivative raises
         ctx.name, ctx.checked = call.name, checks.mesh_to_check(call.vocab, call.batch)
         return loss.clone()
 
@@ -88,14 +90,14 @@ class _ScaledTotals(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[Any, ...]:
         checks.same_upstream(ctx.name, ctx.checked, upstream)
-        count, factor, grads = len(saved) // 3, upstream / saved[0], []
-        for index in range(count):
-            total, scales, x = saved[1 + index :: count]
-            grads.append(totals.scaled(total, factor if scales is None else factor * scales, x.dtype))
-        return *grads, None, None, None, None, None
+        count, factor, grads = len(saved) // 4, upstream / saved[0], []
+        for index, x in enumerate(saved[-count:] if count else ()):
+            total, scales, rest = saved[1 + 3 * index : 4 + 3 * index]
+            grads.append(unscaled.scaled(total, scales, rest, factor, x.dtype))
+        return *grads, None, None, None, None
 
 
-def _outputs(call: Call, found: passes.Found) -> tuple[torch.Tensor, ...]:
+def _outputs(call: Call, found: Found) -> tuple[torch.Tensor, ...]:
     return tuple([found[name] for name in (*call.plan.loss.outputs, "row_status")])
 
 
@@ -143,10 +145,10 @@ class _PerRowOutputs(torch.autograd.Function):
         if plan.when == PER_ROW and not any(given[1:]):
             index = plan.needs.index(True)
             factor = upstream[0].masked_fill(row_status == 0, 0)
-            factor = factor * kept["scales"] if "scales" in kept else factor
-            grads = [totals.scaled(kept[f"total{index}"], factor, inputs[index].dtype)]
+            total, scales, rest = unscaled.parts(kept, index)
+            grads = [unscaled.scaled(total, scales, rest, factor, inputs[index].dtype)]
         else:
-            params = {name: x for name, x in kept.items() if not name.startswith(("total", "scales"))}
+            params = {name: x for name, x in kept.items() if not name.startswith("total")}
             for name, x in zip(names, upstream, strict=True):
                 shape = kept["labels"].shape if name == "grad_logprob" else row_status.shape
                 params[name] = row_status.new_zeros(()).expand(shape) if x is None else x.to(row_status.dtype)

@@ -16,6 +16,9 @@ from vcollect._ranks.sharding import Placement
 _CHUNK_BYTES = {"cpu": 128 << 20}
 _GPU_CHUNK_BYTES = 608 << 20  # of logits and hidden states
 _MOST_ROWS = 8192
+_ENOUGH_TO_HIDE = (
+    2048  # rows, whose product takes longer than the pass over the accumulator that runs beside it
+)
 _USUAL_VOCAB_SIZE = 131072
 
 
@@ -120,9 +123,9 @@ def sizes(layers: Sequence[tuple[LinearLogits, Dtypes]], placement: Placement, i
     of_logits, budget = max(of_logits, 1), _CHUNK_BYTES.get(weight.device.type, _GPU_CHUNK_BYTES)
     rows, of_weight = budget // (of_logits + of_hidden), weight.numel() * weight.element_size()
     if weight.is_cuda and has_own_accumulator:
-        # Each chunk costs a pass over the accumulator. The weight's gradient is made from that after the last
-        # chunk has gone, so the chunks can have its memory.
-        rows = max(rows, of_weight // of_logits)
+        # Each chunk costs a pass over the accumulator, so beside a large one the chunks are large too.
+        is_hidden = backend.accumulate.suits(weight.shape, layers[0][1].products, weight.device)
+        rows = max(rows, min(of_weight // of_logits, _ENOUGH_TO_HIDE if is_hidden else _MOST_ROWS))
     rows = min(rows, _MOST_ROWS)
     rows = rows // 512 * 512 or rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
     saved_bytes = weight.numel() * layers[0][0].accum_dtype.itemsize - of_weight + 2 * rows * of_hidden

@@ -1,4 +1,4 @@
-"""The loops of `passes` as two torch operators, for torch.compile and torch.export.
+"""The loops of `forward` and `backward` as two torch operators, for torch.compile and torch.export.
 
 Traced, a loop would be unrolled for one number of rows, and the compiler would find that backward's products
 repeat forward's, and keep all the logits instead. An operator gets its plan as JSON, and its group by name.
@@ -15,7 +15,8 @@ from torch.distributed import distributed_c10d
 from vcollect import _backend as backend
 from vcollect import _tracing
 from vcollect._ops import arguments
-from vcollect._ops.linear import passes
+from vcollect._ops.linear import backward as late
+from vcollect._ops.linear import forward as loop
 from vcollect._ops.linear.chunks import Inputs, with_row_index
 from vcollect._ops.linear.layers import Dtypes
 from vcollect._ops.linear.plan import ChunkPlan, plan_reads
@@ -26,16 +27,16 @@ from vcollect._ranks.columns import Columns
 _DTYPES = {str(dtype): dtype for dtype in arguments.FLOAT_DTYPES}
 
 
-def forward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params) -> passes.Found:
+def forward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params) -> loop.Found:
     if not torch.compiler.is_compiling():
-        return passes.forward(call, plan, inputs, params, may_keep=True)
+        return loop.forward(call, plan, inputs, params)
     results = torch.ops.vcollect.linear_forward(*_encode(call, plan, inputs, params))
-    return dict(zip(passes.forward_types(call, plan, inputs, params), results, strict=True))
+    return dict(zip(loop.forward_types(call, plan, inputs, params), results, strict=True))
 
 
 def backward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params) -> list[torch.Tensor]:
     if not torch.compiler.is_compiling():
-        return passes.backward(call, plan, inputs, params, _tracing.is_last_backward())
+        return late.backward(call, plan, inputs, params, _tracing.is_last_backward())
     return list(torch.ops.vcollect.linear_backward(*_encode(call, plan, inputs, params)))
 
 
@@ -115,9 +116,11 @@ def _forward(text: str, inputs: Inputs, tensors: Sequence[Any]) -> list[torch.Te
     call, plan, params = _decode(text, tensors)
     call = _on_its_ranks(call, text)
     with torch.no_grad():
-        found = passes.forward(call, plan, inputs, with_row_index(call, plan, inputs[0], params))
+        found = loop.forward(
+            call, plan, inputs, with_row_index(call, plan, inputs[0], params), has_fixed_results=True
+        )
     # The results of an operator may not share memory.
-    names = passes.forward_types(call, plan, inputs, params)
+    names = loop.forward_types(call, plan, inputs, params)
     return [
         found[name].clone() if name in call.plan.loss.outputs else found[name].contiguous() for name in names
     ]
@@ -125,14 +128,14 @@ def _forward(text: str, inputs: Inputs, tensors: Sequence[Any]) -> list[torch.Te
 
 def _fake_forward(text: str, inputs: Inputs, tensors: Sequence[Any]) -> list[torch.Tensor]:
     call, plan, params = _decode(text, tensors)
-    types = passes.forward_types(call, plan, inputs, params)
+    types = loop.forward_types(call, plan, inputs, params)
     return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in types.values()]
 
 
 def _backward(text: str, inputs: Inputs, tensors: Sequence[Any]) -> list[torch.Tensor]:
     call, plan, params = _decode(text, tensors)
     with torch.no_grad():
-        return passes.backward(_on_its_ranks(call, text), plan, inputs, params)
+        return late.backward(_on_its_ranks(call, text), plan, inputs, params)
 
 
 def _fake_backward(text: str, inputs: Inputs, tensors: Sequence[Any]) -> list[torch.Tensor]:

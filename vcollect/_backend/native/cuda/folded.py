@@ -1,5 +1,6 @@
 """Launches the kernels of kernels/cuda/folded.cuh, whose first lines say what they are for."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,11 +58,13 @@ class Factors(NamedTuple):
 
     def finish_hidden_gradient(self, total: torch.Tensor, weight: torch.Tensor) -> None:
         """`total` is the product of the stored weights and `weight`."""
-        self._run(self.kernels.hidden_term, total, self.label_columns, None, weight)
+        self._run(self.kernels.hidden_term, total, self.label_columns, None, weight, 0)
 
-    def finish_weight_gradient(self, total: torch.Tensor) -> None:
-        """The product of the stored weights and the scaled hidden states has been added to `total`."""
-        self._run(self.kernels.weight_term, total, *self.label_columns.sort(stable=True), self.hidden)
+    def finish_weight_gradient(self, parts: Sequence[tuple[slice, torch.Tensor]]) -> None:
+        """Each has some classes, and their total with the product of the weights and the scaled hidden states."""
+        columns, order = self.label_columns.sort(stable=True)
+        for classes, total in parts:
+            self._run(self.kernels.weight_term, total, columns, order, self.hidden, classes.start)
 
     def _run(
         self,
@@ -70,9 +73,10 @@ class Factors(NamedTuple):
         columns: torch.Tensor,
         order: torch.Tensor | None,
         operand: torch.Tensor,
+        first_class: int,
     ) -> None:
         tensors = total, self.of_weights, self.of_label, columns, order, operand
-        sizes = operand.stride(0), *self.hidden.shape, int(total.itemsize == 4)
+        sizes = operand.stride(0), *self.hidden.shape, first_class, len(total), int(total.itemsize == 4)
         kernel.run(_blocks(*self.hidden.shape), (*tensors, *sizes))
 
 

@@ -9,25 +9,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vcollect._backend import driver, memory, plans, selection
+from vcollect._backend import driver, memory, plans
 from vcollect._backend.environment import switches
 from vcollect._backend.native import job, structs
 from vcollect._backend.native.cuda import folded, unplanned
+from vcollect._backend.native.cuda import product_tiles as tiles
 from vcollect._backend.native.variants import Variant
 from vcollect._backend.passes import PASSES, TYPE_NAMES, Params
 from vcollect._build import Unit
 from vcollect._tracing import needs_dispatcher
 
-CAPABILITY = (9, 0)
 LOSSES = ("cross_entropy", "logit_stats")
 
 # What is stored for each logit: `Stored` in the kernel.
 NOTHING, LOGITS, WEIGHTS, GRADIENT = "Nothing", "Logits", "Weights", "Gradient"
 
 _HEADER = "cuda/product.cuh"
-_OPERAND_DTYPES = (torch.bfloat16, torch.float16)
-_VECTOR = 8  # elements in 16 bytes
-_MOST_SIZE = 1 << 30  # the kernel counts rows, columns and tasks in an int
+_VECTOR = 8  # the kernels of `folded` take so many elements of a row at once
 # A row gets a state for each part of its classes. Small parts even out the blocks' work, and large ones save
 # memory. The parts depend on the classes alone, and so do a row's bits.
 _USUAL_PARTS, _MOST_TILES_PER_PART = 256, 4
@@ -48,17 +46,12 @@ def kernel(variant: Variant, operand: str, stored: str) -> unplanned.Kernel:
     """`variant` is the loss's, for the type of the logits."""
     if stored == GRADIENT:
         variant = variant._replace(name=f"{variant.name}.gradient")
-    return unplanned.Kernel(
+    described = (
         f"{variant.label}-{operand}-product-{stored.lower()}",
         _HEADER,
         f"product<{operand}, k{stored}>",
-        "ProductArguments",
-        _constant("kProductThreads"),
-        variant,
-        "ProductJob",
-        tensor_maps=3,
-        shared_bytes=_constant("kProductSharedBytes"),
     )
+    return tiles.kernel(*described, "ProductArguments", variant=variant, job="ProductJob", tensor_maps=3)
 
 
 def kernels(variant: Variant, operand: str, stored: str) -> list[unplanned.Kernel]:
@@ -80,21 +73,20 @@ def all_units() -> list[Unit]:
     return list(dict.fromkeys(every))
 
 
-def runs_on(device: torch.device) -> bool:
-    is_native = device.type == "cuda" and selection.is_native(device, selection.setting())
-    return is_native and _properties(device.index)[0] == CAPABILITY
-
-
 def find(
     name: str, transform: str | None, layer: Layer, dtype: torch.dtype, stored: str, params: Params
 ) -> "Product | None":
     """For the loss `name` over logits of that dtype. Only bf16 can store WEIGHTS. `layer.hidden` may be any."""
     weight, device = layer.weight, layer.weight.device
-    if name not in LOSSES or weight.dtype not in _OPERAND_DTYPES or not runs_on(device):
+    if name not in LOSSES or weight.dtype not in tiles.OPERAND_DTYPES or not tiles.runs_on(device):
         return None
-    if needs_dispatcher((*layer, *params.values())) or not _is_operand(weight):
+    if (
+        needs_dispatcher((*layer, *params.values()))
+        or not tiles.is_operand(weight)
+        or weight.shape[1] % _VECTOR
+    ):
         return None
-    if not 0 < layer.hidden.numel() // weight.shape[1] < _MOST_SIZE:
+    if not 0 < layer.hidden.numel() // weight.shape[1] < tiles.MOST_SIZE:
         return None
     variant = Variant(name, (TYPE_NAMES[dtype],), transform)
     tensors = tuple([each for each, x in params.items() if isinstance(x, torch.Tensor)])
@@ -114,7 +106,7 @@ def as_operand(hidden: torch.Tensor) -> torch.Tensor:
     """A copy, unless the kernel can read these rows as they are."""
     return (
         hidden
-        if _is_operand(hidden)
+        if tiles.is_operand(hidden)
         else memory.readable(hidden).clone(memory_format=torch.contiguous_format)
     )
 
@@ -191,30 +183,24 @@ def _launch(
     is_retry: bool = False,
 ) -> None:
     hidden, weight, bias = layer
-    (rows, depth), columns, device = hidden.shape, len(weight), hidden.device.index
-    parts, tiles_per_part = _parts(columns)
-    tile = (
-        _constant("kTileRows"),
-        _constant("kTileDepth"),
-    )  # each block of a pair loads half of a weight's tile
-    maps = _tensor_map(hidden, tile) + _tensor_map(weight, tile)
-    values, row_data, out_of_range = stored or (None, None, None)
-    if values is not None and values.itemsize == 2:
-        maps += _tensor_map(values, (_constant("kPieceRows"), _constant("kPieceColumns")))
-    arguments = (
-        *(bias, states, values, anchors, *((None, None) if row_data is None else row_data), out_of_range),
-        *(scratch_width(columns), 0 if anchors is None else anchors.shape[-1], int(is_retry)),
-        *(rows, columns, depth, tiles_per_part),
+    columns, (values, row_data, out_of_range) = len(weight), stored or (None, None, None)
+    blocks, shape = tiles.grid(len(hidden), columns, weight.shape[1], _parts(columns)[1], hidden.device.index)
+    # Each block of a pair loads half of a tile's classes, which are as many as its rows.
+    maps = [tiles.tensor_map(x, _constant("kTileRows")) for x in (hidden, weight)]
+    is_staged = values is not None and values.itemsize == 2
+    maps.append(
+        tiles.tensor_map(values, _constant("kPieceRows")) if is_staged else bytes(driver.TENSOR_MAP_BYTES)
     )
-    pairs = min(_properties(device)[1] // 2, parts * -(-rows // (2 * tile[0])))
-    loaded.run(2 * pairs, arguments, params, maps.ljust(3 * driver.TENSOR_MAP_BYTES, b"\0"))
+    of_weights = anchors, *((None, None) if row_data is None else row_data), out_of_range
+    numbers = scratch_width(columns), 0 if anchors is None else anchors.shape[-1], int(is_retry), *shape
+    loaded.run(blocks, (bias, states, values, *of_weights, *numbers), params, b"".join(maps))
 
 
 def _parts(columns: int) -> tuple[int, int]:
     """How many, and the tiles of each."""
-    tiles = -(-columns // _constant("kTileColumns"))
-    tiles_per_part = min(-(-tiles // _USUAL_PARTS), _MOST_TILES_PER_PART)
-    return -(-tiles // tiles_per_part), tiles_per_part
+    count = -(-columns // _constant("kTileColumns"))
+    tiles_per_part = min(-(-count // _USUAL_PARTS), _MOST_TILES_PER_PART)
+    return -(-count // tiles_per_part), tiles_per_part
 
 
 def _scratch(layer: Layer, dtype: torch.dtype, room: torch.Tensor | None = None) -> torch.Tensor:
@@ -224,25 +210,3 @@ def _scratch(layer: Layer, dtype: torch.dtype, room: torch.Tensor | None = None)
         layer.hidden.new_empty(shape, dtype=dtype) if room is None else room[: rows * shape[1]].view(shape)
     )
     return whole[:, :columns]
-
-
-def _tensor_map(x: torch.Tensor, tile: tuple[int, int]) -> bytes:
-    return driver.tensor_map(x.data_ptr(), tuple(x.shape), x.stride(0), tile, x.device.index)
-
-
-def _is_operand(x: torch.Tensor) -> bool:
-    """Whether a matrix is not empty, and the tensor memory accelerator can read its rows."""
-    (rows, depth), (row_stride, step), address = x.shape, x.stride(), memory.address(x)
-    is_aligned = (
-        bool(address) and not (address or 0) % 16 and not depth % _VECTOR and not row_stride % _VECTOR
-    )
-    return (
-        is_aligned and step == 1 and row_stride >= depth and 0 < rows < _MOST_SIZE and 0 < depth < _MOST_SIZE
-    )
-
-
-@functools.cache
-def _properties(device: int) -> tuple[tuple[int, int], int]:
-    """The compute capability, and the number of multiprocessors."""
-    found = torch.cuda.get_device_properties(device)
-    return (found.major, found.minor), found.multi_processor_count

@@ -28,7 +28,7 @@ class Kernel(NamedTuple):
     threads: int
     variant: Variant | None = None
     job: str | None = None
-    """With a variant, the template that holds any tensor maps, then `arguments`, then `pass`."""
+    """The struct that holds any tensor maps, then `arguments`, then any `pass`, if there is more than those."""
     tensor_maps: int = 0
     shared_bytes: int = 0
 
@@ -37,18 +37,22 @@ class Kernel(NamedTuple):
         return structs.read(self.header, self.arguments)
 
     def unit(self) -> Unit:
-        lines, parameter = list(self.struct.assertions()), self.arguments
-        headers, is_scheduled = [self.header], False
+        lines, parameter = list(self.struct.assertions()), self.job or self.arguments
+        headers, is_scheduled, start = [self.header], False, self.tensor_maps * driver.TENSOR_MAP_BYTES
         if (variant := self.variant) is not None:
-            start, parameter = self.tensor_maps * driver.TENSOR_MAP_BYTES, f"{self.job}<Pass>"
-            headers, is_scheduled = [*headers, variant.header], variant.scheduled
+            headers, is_scheduled, parameter = (
+                [*headers, variant.header],
+                variant.scheduled,
+                f"{parameter}<Pass>",
+            )
             lines += [
                 *variant.definition(),
                 *[line for each in variant.param_structs for line in each.assertions()],
-                f"static_assert(offsetof({parameter}, arguments) == {start});",
                 f"static_assert(offsetof({parameter}, pass) == {start + self.struct.size});",
             ]
-        # Only the product has tensor maps. Its blocks come in pairs, and each fills a multiprocessor.
+        if self.job is not None:
+            lines.append(f"static_assert(offsetof({parameter}, arguments) == {start});")
+        # Only a product has tensor maps. Its blocks come in pairs, and each fills a multiprocessor.
         bounds = f"({self.threads}, 1) __cluster_dims__(2, 1, 1)" if self.tensor_maps else f"({self.threads})"
         source = [
             *["#define VC_SCHEDULED"] * is_scheduled,
