@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 import json
 import runpy
 import shutil
@@ -185,11 +186,12 @@ def test_a_failure_of_vcollect_or_an_unknown_row_fails_the_run(output_layer, mon
     assert "ms" in jsd["contenders"]["vcollect"]
 
 
-def test_contenders_take_turns_in_a_rotating_order(layer_bench):
+def test_contenders_take_turns_and_each_follows_every_other(layer_bench):
     order = []
     steps = {name: lambda name=name: order.append(name) for name in "abc"}
-    layer_bench("measure").take_turns(steps, torch.device("cpu"), rounds=4)
-    assert "".join(order) == "abcbcacababc"
+    layer_bench("measure").take_turns(steps, torch.device("cpu"), rounds=8)
+    assert [sorted(order[start : start + 3]) for start in range(0, len(order), 3)] == [list("abc")] * 8
+    assert set(itertools.pairwise(order)) >= set(itertools.permutations("abc", 2))
 
 
 def layer_results(liger_ms=90, liger_mib=1000, **changes):

@@ -1,5 +1,7 @@
 """The time and the peak memory of steps that take turns."""
 
+import math
+import random
 import statistics
 import time
 from typing import NamedTuple
@@ -9,6 +11,7 @@ import torch
 from .work import Step
 
 MIB = 1 << 20
+_RUN_IN_SECONDS, _LEAST_SECONDS = 0.6, 1.5
 
 
 class Cost(NamedTuple):
@@ -55,21 +58,34 @@ class TimedStep:
         return statistics.median(start.elapsed_time(stop) for start, stop in self.marks) / self.calls
 
 
-def take_turns(steps: dict[str, Step], device: torch.device, rounds: int, calls: int = 1) -> dict[str, Cost]:
+def take_turns(
+    steps: dict[str, Step], device: torch.device, rounds: int, calls: int = 1, settles: bool = False
+) -> dict[str, Cost]:
     """The costs of steps that have all run before.
 
-    They take turns, since a card at its power limit slows as it heats, and each round starts one step later.
+    A card at its power limit sets its clock by what it has run in the last second or so. So the steps take
+    turns, in a new order each round. If it `settles`, the first rounds do not count, and quick steps get
+    more of them.
     Short steps need several `calls` a turn. Such a turn starts on an idle GPU, so that a step which is bound
     by the host cannot hide behind the work that the last one left in the queue.
     """
     timed = {name: TimedStep(step, device, calls) for name, step in steps.items()}
-    names, peaks = list(steps), {}
-    for turn in range(rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+    names, peaks, order = list(steps), {}, random.Random(0)
+
+    def run(rounds: int) -> None:
+        for name in [name for _ in range(rounds) for name in order.sample(names, len(names))]:
             if calls > 1 and device.type == "cuda":
                 torch.cuda.synchronize()
             peaks[name] = peak_bytes(timed[name], device)
+
+    if device.type == "cuda" and settles:
+        run(1)
+        seconds = sum(each.median_ms() for each in timed.values()) / 1e3
+        run(math.ceil(_RUN_IN_SECONDS / seconds) - 1)
+        for each in timed.values():
+            each.marks.clear()
+        rounds = max(rounds, math.ceil(_LEAST_SECONDS / seconds))
+    run(rounds)
     return {name: Cost(timed[name].median_ms(), in_mib(peaks[name])) for name in names}
 
 

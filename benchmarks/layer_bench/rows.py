@@ -120,7 +120,7 @@ def run_row(
         else:
             steps[contender.name] = step
         results[contender.name] = result | {"first_call_s": time.perf_counter() - began}
-    costs = take_turns(steps, device, rounds) if rounds else {}
+    costs = take_turns(steps, device, rounds, settles=True) if rounds else {}
     for name, cost in costs.items():
         results[name] |= cost._asdict() | {"ratio": cost.ms / costs["products"].ms}
     return {"name": row.name, "size": row.size, "products": row.products, "contenders": results}

@@ -7,13 +7,10 @@
 
 #include "cuda/product_tiles.cuh"
 
-#ifndef VC_HELD
-#define VC_HELD 11
-#endif
 namespace vc {
 
 struct AccumulateArguments {
-  float* total;  // [rows, columns], where the columns are whole tiles
+  float* total;  // [rows, columns], where the columns are a multiple of 32
   int is_first;  // whether to ignore what it holds
   ProductShape shape;
 };
@@ -26,7 +23,7 @@ struct AccumulateJob {
 // A step adds 128 bytes of one row. A finished tile waits in the spare registers, and the rest in shared
 // memory.
 class AddToTotal {
-  static constexpr int N = 8, kInRegisters = VC_HELD, kInMemory = kEpilogueBytes / (32 * N * 4);
+  static constexpr int N = 8, kInRegisters = 12, kInMemory = kEpilogueBytes / (32 * N * 4);
   static constexpr int kAllSteps = 128 / N;
 
  public:
@@ -62,7 +59,8 @@ class AddToTotal {
 
   VC_INLINE void add(int step, const ProductTile& tile, const float (&x)[N]) const {
     const int row = tile.first_row + Accumulator::own_row(step % 2);
-    if (row >= a.shape.rows) return;
+    if (row >= a.shape.rows || tile.first_column + Accumulator::offset(step / 2 * N) >= a.shape.columns)
+      return;
     float* start = a.total + int64_t{row} * a.shape.columns + tile.first_column + Accumulator::own_start();
     VC_EACH(j, N / 2) {
       float* to = start + Accumulator::offset(step / 2 * N + 2 * j);

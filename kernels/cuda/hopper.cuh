@@ -112,17 +112,9 @@ VC_INLINE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory");
 }
 
-// Has the L2 cache add two floats to global memory, and drop them first. It does not wait.
+// Has the L2 cache add two floats to global memory. It does not wait.
 VC_INLINE void add_pair(float* to, float a, float b) {
-#ifdef VC_NOHINT
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(a), "f"(b) : "memory");
-#else
-  asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      "red.global.add.L2::cache_hint.v2.f32 [%0], {%1, %2}, policy; }" ::"l"(to),
-      "f"(a), "f"(b)
-      : "memory");
-#endif
 }
 
 // A warp writes four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l /
@@ -144,12 +136,14 @@ struct Accumulator {
   VC_INLINE float& at(int r, int i) { return sum[i / 2 * 4 + 2 * r + i % 2]; }
 
   // Starts to add the product of 64 rows by 256 columns of T, 64 deep. Unless it `adds`, the sums start at 0.
-  template <class T, Major kMajor>
+  // A narrow product has only the first 128 columns.
+  template <class T, Major kMajor, bool kIsNarrow>
   VC_INLINE void multiply(uint32_t left, uint32_t right, bool adds) {
     constexpr int kStep = (kMajor == kDepthAlongRows ? 32 : 16 * kSwizzleBytes) >> 4;  // 16 deeper
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     VC_EACH(k, 4)
-      multiply_16<T, kMajor>(describe(left) + k * kStep, describe(right) + k * kStep, adds || k > 0);
+      multiply_16<T, kMajor, kIsNarrow>(describe(left) + k * kStep, describe(right) + k * kStep,
+                                        adds || k > 0);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
@@ -170,31 +164,33 @@ struct Accumulator {
   }
 
   // clang-format off
-#define VC_SUM_NUMBERS \
+#define VC_FIRST_SUMS \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, " \
   "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, " \
   "%40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, " \
-  "%59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, " \
-  "%78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, " \
-  "%97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+  "%59, %60, %61, %62, %63"
+#define VC_LAST_SUMS \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
+  "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, " \
+  "%102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, " \
+  "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define VC_SUMS_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
 #define VC_SUMS_16(i) VC_SUMS_4(i), VC_SUMS_4(i + 4), VC_SUMS_4(i + 8), VC_SUMS_4(i + 12)
 #define VC_SUMS_64(i) VC_SUMS_16(i), VC_SUMS_16(i + 16), VC_SUMS_16(i + 32), VC_SUMS_16(i + 48)
-#define VC_WGMMA(type) \
+#define VC_WGMMA(columns, type, sums) \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
-               "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type \
-               " {" VC_SUM_NUMBERS "}, %128, %129, adds, 1, 1, %131, %131; }" \
+               "wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type \
+               " {" sums "}, %128, %129, adds, 1, 1, %131, %131; }" \
                : VC_SUMS_64(0), VC_SUMS_64(64) : "l"(a), "l"(b), "r"(int(adds)), "n"(int(kMajor)))
   // clang-format on
 
-  template <class T, Major kMajor>
+  template <class T, Major kMajor, bool kIsNarrow>
   VC_INLINE void multiply_16(uint64_t a, uint64_t b, bool adds) {
-    if constexpr (kIsSame<T, bf16>) {
-      VC_WGMMA("bf16");
-    } else {
-      VC_WGMMA("f16");
-    }
+    constexpr bool kIsBfloat = kIsSame<T, bf16>;
+    if constexpr (kIsBfloat && kIsNarrow) VC_WGMMA("128", "bf16", VC_FIRST_SUMS);
+    if constexpr (!kIsBfloat && kIsNarrow) VC_WGMMA("128", "f16", VC_FIRST_SUMS);
+    if constexpr (kIsBfloat && !kIsNarrow) VC_WGMMA("256", "bf16", VC_FIRST_SUMS ", " VC_LAST_SUMS);
+    if constexpr (!kIsBfloat && !kIsNarrow) VC_WGMMA("256", "f16", VC_FIRST_SUMS ", " VC_LAST_SUMS);
   }
 };
 

@@ -51,8 +51,9 @@ template <class T, class Pass, Stored kStored>
 class PassEpilogue {
   static constexpr int N = kPieceColumns / 4, kPieces = kTileColumns / kPieceColumns;
   static constexpr bool kRounds = Pass::Inputs::bytes(0) == 2, kReduces = kStored != kGradient;
+  static constexpr bool kIsStaged = kStored != kNothing && (kStored != kLogits || kRounds);
   // One to start the rows, one for each row of each piece, and one to finish each row.
-  static constexpr int kAllSteps = 1 + 2 * kPieces + 2 * kReduces;
+  static constexpr int kAllSteps = 1 + 2 * kPieces + 2;
 
   template <class P>
   static VC_INLINE auto empty_state(const P& pass) {
@@ -96,13 +97,17 @@ class PassEpilogue {
   template <class LogitAt>
   VC_INLINE void work_on(int step, const ProductTile& tile, LogitAt logit_at) {
     const ProductShape& shape = job.arguments.shape;
+    const int piece = (step - 1) / 2, r = (step - 1) % 2;
+    const auto exists = [&](int piece) { return tile.first_column + piece * kPieceColumns < shape.columns; };
+    // A step after the piece was written, its fence has nothing to wait for.
+    if (kIsStaged && piece > 0 && r == 0 && exists(piece - 1)) store(tile, piece - 1);
     if (step == 0) {
       if (ProductTiles::starts_part(shape, tile))
-        VC_EACH(r, 2) start_row(r, row_index(tile, r));
-    } else if (const int piece = (step - 1) / 2, r = (step - 1) % 2; piece < kPieces) {
+        VC_EACH(each, 2) start_row(each, row_index(tile, each));
+    } else if (piece < kPieces) {
       Real logits[1][N];
       VC_EACH(i, N) logits[0][i] = logit_at(r, piece * N + i);
-      if (tile.first_column + piece * kPieceColumns < shape.columns) work_on_piece(tile, piece, r, logits);
+      if (exists(piece)) work_on_piece(tile, piece, r, logits);
     } else if (ProductTiles::ends_part(shape, tile)) {
       finish_row(r, row_index(tile, r), tile.part);
     }
@@ -135,10 +140,9 @@ class PassEpilogue {
       map_label(job.pass, row[r], place, results[0]);
       chain_rule(job.pass, logits, results);
     }
-    if constexpr (kStored == kLogits && !kRounds) {
-      store_wide(row_index(tile, r), column + start, logits[0]);
-    } else if constexpr (kStored != kNothing) {
-      store(tile.first_row, column, piece, r, [&](int j) {
+    if constexpr (kStored == kLogits && !kRounds) store_wide(row_index(tile, r), column + start, logits[0]);
+    if constexpr (kIsStaged) {
+      stage(piece, r, [&](int j) {
         return kStored == kLogits ? rounded[r][piece * N / 2 + j]
                                   : encode(T{}, results[0][2 * j], results[0][2 * j + 1]);
       });
@@ -190,25 +194,29 @@ class PassEpilogue {
     }
   }
 
-  // A piece goes through one half of the warp's shared memory, once both rows are there. A row that does not
-  // count gets zeros.
+  // A piece leaves through one half of the warp's shared memory.
+  VC_INLINE uint32_t buffer(int piece) const { return staging + piece % 2 * (kEpilogueBytes / 2); }
+
+  // A row that does not count gets zeros.
   template <class PairAt>
-  VC_INLINE void store(int first_row, int column, int piece, int r, PairAt pair_at) const {
+  VC_INLINE void stage(int piece, int r, PairAt pair_at) const {
     const int lane = threadIdx.x % 32;
-    const uint32_t buffer = staging + piece % 2 * (kEpilogueBytes / 2);
     const auto word = [&](int j) { return row[r].skipped ? 0 : pair_at(j); };
     // After a tile that has ended early, the last store may have been from the first half.
     if (r == 0 && lane == 0) piece == 0 ? wait_for_stores<0>() : wait_for_stores<1>();
     __syncwarp();
     VC_EACH(half, 2) {
       const int j = 4 * half, vector = (j + lane / 8) ^ lane % 8;
-      store_matrices(buffer + (8 * r + lane % 8) * kSwizzleBytes + 16 * vector, word(j), word(j + 1),
+      store_matrices(buffer(piece) + (8 * r + lane % 8) * kSwizzleBytes + 16 * vector, word(j), word(j + 1),
                      word(j + 2), word(j + 3));
     }
-    if (r == 0) return;
+  }
+
+  VC_INLINE void store(const ProductTile& tile, int piece) const {
     publish_tile();
     __syncwarp();
-    if (lane == 0) store_tile(buffer, job.stored, first_row, column);
+    if (threadIdx.x % 32 == 0)
+      store_tile(buffer(piece), job.stored, tile.first_row, tile.first_column + piece * kPieceColumns);
   }
 
   VC_INLINE void store_wide(int index, int column, const Real (&x)[N]) const {

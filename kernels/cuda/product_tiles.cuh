@@ -41,10 +41,7 @@ struct ProductTile {
 // The pairs of one wave share their operands in the L2 cache, since a band of rows goes through all the parts
 // before the next does. A shorter last part would put the pairs out of step, so those tasks come last.
 class ProductTiles {
-#ifndef VC_BAND
-#define VC_BAND 8
-#endif
-  static constexpr int kBand = VC_BAND;
+  static constexpr int kBand = 8;
 
  public:
   ProductTile tile;
@@ -109,25 +106,34 @@ struct Ring {
   }
 };
 
+// The weight's gradient has few columns, so half an empty tile would count.
+template <Major kMajor>
+VC_INLINE bool is_narrow(const ProductShape& shape, const ProductTile& tile) {
+  return kMajor == kDepthDownColumns && shape.columns - tile.first_column <= kTileColumns / 2;
+}
+
 template <Major kMajor>
 VC_INLINE void load_operands(const TensorMap& left, const TensorMap& right, const ProductShape& shape,
                              Ring ring) {
   const int half = block_in_cluster();
 #pragma unroll 1
   for (ProductTiles tiles(shape); tiles.exists(); tiles.advance()) {
-    const int row = tiles.tile.first_row, column = tiles.tile.first_column + half * (kTileColumns / 2);
+    const int squares =
+        is_narrow<kMajor>(shape, tiles.tile) ? 1 : 2;  // in each block's half of the right tile
+    const int row = tiles.tile.first_row, column = tiles.tile.first_column + half * squares * kTileDepth;
 #pragma unroll 1
     for (int k = 0; k < shape.depth; k += kTileDepth, ring.advance()) {
-      const uint32_t own_half = ring.right() + half * (kRightBytes / 2);
+      const uint32_t own_half = ring.right() + half * squares * kSquareBytes;
       ring.used().wait(ring.parity ^ 1);
-      ring.loaded().arrive_and_expect(kStageBytes);
+      ring.loaded().arrive_and_expect(kLeftBytes + 2 * squares * kSquareBytes);
       if constexpr (kMajor == kDepthAlongRows) {
         load_tile(ring.left(), left, row, k, ring.loaded());
         load_tile_for_pair(own_half, right, column, k, ring.loaded());
       } else {
         VC_EACH(i, 2) {
           load_tile(ring.left() + i * kSquareBytes, left, k, row + i * kTileDepth, ring.loaded());
-          load_tile_for_pair(own_half + i * kSquareBytes, right, k, column + i * kTileDepth, ring.loaded());
+          if (i < squares)
+            load_tile_for_pair(own_half + i * kSquareBytes, right, k, column + i * kTileDepth, ring.loaded());
         }
       }
     }
@@ -140,12 +146,12 @@ VC_INLINE void release(Barrier used) {
 }
 
 // Starts the products from depth k to `end`, and returns with the last of them still running.
-template <class T, Major kMajor>
+template <class T, Major kMajor, bool kIsNarrow>
 VC_INLINE void multiply_until(Accumulator& sums, Ring& ring, int warp, int& k, int end) {
 #pragma unroll 1
   for (; k < end; k += kTileDepth, ring.advance()) {
     ring.loaded().wait(ring.parity);
-    sums.multiply<T, kMajor>(ring.left() + warp / 4 * kSquareBytes, ring.right(), k > 0);
+    sums.multiply<T, kMajor, kIsNarrow>(ring.left() + warp / 4 * kSquareBytes, ring.right(), k > 0);
     sums.wait<1>();
     if (k > 0) release(ring.previous().used());
   }
@@ -160,16 +166,22 @@ VC_INLINE void multiply_tiles(Epilogue& epilogue, const ProductShape& shape, Rin
 #pragma unroll 1
   for (ProductTiles tiles(shape);;) {
     const int depth = tiles.exists() ? shape.depth : 0;
-    int k = 0;
-    VC_EACH(step, Epilogue::kSteps) {
-      multiply_until<T, kMajor>(sums, ring, warp, k, min(k + stride, depth));
-      if (last.first_column < shape.columns) epilogue.work(step, last);
-      __syncwarp();
-    }
-    multiply_until<T, kMajor>(sums, ring, warp, k, depth);
-    last = tiles.tile, last.first_row += 16 * warp;
-    tiles.advance();  // whose divisions the tensor cores do not have to wait for here
-    sums.wait<0>();
+    const auto form_tile = [&](auto narrow) {
+      constexpr bool kIsNarrow = decltype(narrow)::kIndex;
+      int k = 0;
+      VC_EACH(step, Epilogue::kSteps) {
+        multiply_until<T, kMajor, kIsNarrow>(sums, ring, warp, k, min(k + stride, depth));
+        if (last.first_column < shape.columns) epilogue.work(step, last);
+        __syncwarp();
+      }
+      multiply_until<T, kMajor, kIsNarrow>(sums, ring, warp, k, depth);
+      last = tiles.tile, last.first_row += 16 * warp;
+      tiles.advance();  // whose divisions the tensor cores do not have to wait for here
+      sums.wait<0>();
+    };
+    constexpr bool kMayBeNarrow = kMajor == kDepthDownColumns;
+    is_narrow<kMajor>(shape, tiles.tile) ? form_tile(Slot<kMayBeNarrow, void>{})
+                                         : form_tile(Slot<false, void>{});
     if (depth == 0) return;
     release(ring.previous().used());
     epilogue.take(sums, last);

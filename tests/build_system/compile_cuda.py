@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from vcollect._backend import all_units
+from vcollect._backend import all_units, has_own_products, product
 from vcollect._backend.native.cuda import kernels
 from vcollect._backend.native.variants import Variant
 from vcollect._backend.passes import PASSES, TRANSFORMS, TYPE_NAMES
@@ -65,7 +65,7 @@ def spill_problems(usages: Mapping[str, ResourceUsage], allowed: Mapping[str, st
     return unlisted + gone
 
 
-def first_use_units() -> list[Unit]:
+def first_use_units(target: Target = IN_FULL) -> list[Unit]:
     """Kernels with a transform or with scheduled options are not built ahead. These stand for all of them."""
     losses = [name for name, spec in PASSES.items() if spec.saved_fields]
     variants = [
@@ -75,11 +75,20 @@ def first_use_units() -> list[Unit]:
         for transform, scheduled in [(None, True), *[(transform, False) for transform in TRANSFORMS]]
     ]
     every = [kernel for variant in variants for kernel in kernels.all_of(variant)]
-    return [kernels.unit(kernel) for kernel in every if kernel.pack > 1 and not kernel.unaligned]
+    units = [kernels.unit(kernel) for kernel in every if kernel.pack > 1 and not kernel.unaligned]
+    if has_own_products(target):
+        for variant in (
+            Variant("cross_entropy", ("bf16",), "softcap"),
+            Variant("logit_stats", ("bf16",), None, True),
+        ):
+            units += [product.kernel(variant, "bf16", x).unit() for x in (product.WEIGHTS, product.GRADIENT)]
+    return units
 
 
 def matching_units(target: Target, pattern: str) -> list[Unit]:
-    return [unit for unit in (*all_units(target), *first_use_units()) if fnmatchcase(unit.name, pattern)]
+    return [
+        unit for unit in (*all_units(target), *first_use_units(target)) if fnmatchcase(unit.name, pattern)
+    ]
 
 
 def compile_covering_set(nvrtc: Nvrtc, target: Target, pattern: str) -> None:

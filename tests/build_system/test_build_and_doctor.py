@@ -173,6 +173,19 @@ def test_doctor_accepts_a_gpu_machine_without_cxx(cuda, two_gpus, doctor, monkey
     assert "PROBLEM" not in "".join(rows.values())
 
 
+@pytest.mark.parametrize(
+    ("capability", "backend", "whose"),
+    [((9, 0), "", "vcollect"), ((9, 0), "torch", "torch"), ((8, 6), "", "torch")],
+)
+def test_doctor_says_whose_product_the_output_layer_takes(
+    cuda, two_gpus, doctor, monkeypatch, capability, backend, whose
+):
+    monkeypatch.setenv("VCOLLECT_BACKEND", backend)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    remove_cxx(monkeypatch)
+    assert doctor()[1]["output layer"].startswith("on sm_{}{}, {}'s product".format(*capability, whose))
+
+
 def test_doctor_fails_a_gpu_machine_without_nvrtc(two_gpus, doctor, monkeypatch):
     monkeypatch.setattr(nvrtc_search, "_candidates", list)
     code, rows = doctor()

@@ -50,7 +50,7 @@ def test_covering_set_is_small_and_has_every_feature():
 def test_spills_must_match_the_list(cuda, monkeypatch, capsys, allowed, code, message):
     units = [Unit("small", CUDA_SOURCE), Unit("cramped", SPILLING_SOURCE)]
     monkeypatch.setattr(compile_cuda, "all_units", lambda target: units)
-    monkeypatch.setattr(compile_cuda, "first_use_units", list)
+    monkeypatch.setattr(compile_cuda, "first_use_units", lambda target: [])
     monkeypatch.setattr(compile_cuda, "IN_PART", [Target("sm_80")])
     monkeypatch.setattr(compile_cuda, "ALLOWED_SPILLS", allowed)
     assert compile_cuda.main([]) == code

@@ -28,7 +28,7 @@ def only_in_the_epilogue(native_only, monkeypatch):
 @pytest.fixture(params=["logits", "weights"])
 def stored(request, monkeypatch):
     """Small calls would never store weights."""
-    monkeypatch.setattr(epilogue, "_FEWEST_TO_FOLD", 0 if request.param == "weights" else INF)
+    monkeypatch.setattr(epilogue, "_FEWEST_TO_FOLD", -INF if request.param == "weights" else INF)
 
 
 def policy(stats, advantage):
@@ -194,13 +194,17 @@ def test_every_option(stored, name, dtype, round_logits):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(150, 256, 1), (333, 512, 1001), (2500, 256, 20011)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(150, 128, 1), (333, 896, 1001), (70, 2112, 600), (2500, 256, 20011)], ids=str
+)
 def test_the_weights_gradient_is_added_up_by_its_own_kernel(stored, monkeypatch, shape, dtype):
     monkeypatch.setattr(accumulate, "_FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(totals, "_FEWEST_TO_HALVE", 0)
     monkeypatch.setattr(blocks, "suits", lambda *_: False)
     served, add = [], accumulate.add
-    monkeypatch.setattr(accumulate, "add", lambda *x, first: served.append(add(*x, first=first)) or served[-1])
+    monkeypatch.setattr(
+        accumulate, "add", lambda *x, first: served.append(add(*x, first=first)) or served[-1]
+    )
     draw, (rows, _, classes) = Draw(0, "cuda"), shape
     layer = draw_layer(draw, *shape, dtype, chunk_size=rows * 9 // 10)
     check("cross_entropy", layer, draw_labels(draw, rows, classes), "sum")
@@ -291,8 +295,9 @@ def test_hidden_states_that_the_kernel_cannot_read_in_place(stored):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", ["cross_entropy", "smoothing", "policy"])
-def test_a_split_vocabulary(stored, name):
-    draw, world = Draw(0, "cuda"), dist.group.WORLD
+@pytest.mark.parametrize(("device", "backend"), [("cuda", "native")])  # by which test_real_ranks.py finds it
+def test_a_split_vocabulary(stored, name, device, backend):
+    draw, world = Draw(0, device), dist.group.WORLD
     for chunk_size, reduction in itertools.product((None, 50), ("mean", "none")):
         layer = draw_layer(draw, 140, 40, 1500, bias=True, chunk_size=chunk_size)
         layer.bias.requires_grad_(False)[1400] = draw.choice([0, 150])

@@ -372,14 +372,15 @@ def test_only_one_chunk_of_logits_exists_and_nothing_waits(native_only, is_kl):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("trains_weight", [False, True])
-def test_default_chunks_take_about_a_gib_beyond_the_gradients_and_their_sums(native_only, trains_weight):
+def test_default_chunks_take_at_most_608_mib_beyond_the_gradients_sums(native_only, trains_weight):
     hidden, weight = (
-        torch.randn(rows, 2048, dtype=torch.bfloat16, device="cuda") / 8 for rows in (9000, 128256)
+        torch.randn(rows, 2304, dtype=torch.bfloat16, device="cuda") / 8 for rows in (9000, 128256)
     )
     leaves = [hidden.requires_grad_(), weight.requires_grad_(trains_weight)][: 1 + trains_weight]
     teacher = hidden.detach(), weight.detach()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    torch.autograd.grad(vc.linear_kl_div(hidden, weight, *teacher), leaves)
-    gradients_and_sums = 3 * sum(x.nbytes for x in leaves)
-    assert 0.9 < (torch.cuda.max_memory_allocated() - before - gradients_and_sums) / 2**30 < 1.1
+    for _ in range(2):  # cuBLAS keeps the workspace that it takes at first
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(vc.linear_kl_div(hidden, weight, *teacher), leaves)
+    sums = hidden.nbytes + 2 * weight.nbytes * trains_weight
+    assert 500 < (torch.cuda.max_memory_allocated() - before - sums) / 2**20 < 608

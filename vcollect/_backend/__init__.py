@@ -14,8 +14,9 @@ from vcollect import _build
 from vcollect._backend import eager, native, operators, plans, selection
 from vcollect._backend import stored_graphs as stored_graphs  # it registers operators
 from vcollect._backend.layout import result_shape
-from vcollect._backend.native.catalog import all_units, backend_name, probe_unit
+from vcollect._backend.native.catalog import all_units, backend_name, has_own_products, probe_unit
 from vcollect._backend.native.cuda import accumulate, product
+from vcollect._backend.native.cuda.product import Layer
 from vcollect._backend.native.read_all import read_all
 from vcollect._backend.passes import Params, Tensors, saved_fields, state_dtype
 from vcollect._backend.plain.totals import average, totals_of
@@ -23,6 +24,7 @@ from vcollect._backend.requests import Map, Reduction, Results
 from vcollect._tracing import needs_dispatcher
 
 __all__ = [
+    "Layer",
     "Map",
     "Params",
     "Planned",
@@ -34,6 +36,7 @@ __all__ = [
     "average",
     "backend_name",
     "forget",
+    "has_own_products",
     "merge",
     "plan",
     "plan_by_address",

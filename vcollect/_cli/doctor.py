@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
         warnings.simplefilter("ignore", vcollect.FallbackWarning)  # the rows give the same causes
         served = [report_for_cpu("backend on cpu", partial(_serving, _CPU))]
         served += [_report(f"backend on {gpu}", partial(_serving, gpu)) for gpu in kinds]
+    for gpu in kinds:
+        _report("output layer", partial(_output_layer, gpu))
     _report("cache", partial(_cache, required))
     return 0 if all(served) and (driver_is_fine or selection.setting() == "torch") else 1
 
@@ -185,6 +187,13 @@ def _serving(device: torch.device) -> str:
     except BuildError as error:
         raise BuildError(f"torch (plain and slower), because {error}") from error
     return name
+
+
+def _output_layer(gpu: torch.device) -> str:
+    target = Target.of(gpu)
+    if _backend.has_own_products(target) and selection.setting() != "torch":
+        return f"on {target.arch}, vcollect's product for bf16 and fp16, and otherwise torch's"
+    return f"on {target.arch}, torch's product"
 
 
 def _check_every_kernel(target: Target) -> None:

@@ -59,7 +59,9 @@ def _aligned_empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype)
 
 def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, first: bool) -> None:
     """total += a @ b, in the dtype of `total`, whose contents are ignored if this is the `first` term."""
-    if a.dtype == total.dtype or not (a.numel() and b.numel()):
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, beta=int(not first))
+    elif not (a.numel() and b.numel()):
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))
     elif _has_wide_product(a):
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(not first), out=total)

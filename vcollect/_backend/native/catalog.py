@@ -24,10 +24,12 @@ def all_units(target: Target) -> list[Unit]:
         name for name, spec in PASSES.items() if spec.state_fields and (spec.saved_fields or spec.columns)
     ]
     of_passes = map(kernels.unit, (*traversals, *map(kernels.merge_states, merged)))
-    products = (
-        product.all_units() + accumulate.all_units() if target.capability == product_tiles.CAPABILITY else []
-    )
+    products = product.all_units() + accumulate.all_units() if has_own_products(target) else []
     return [*of_passes, *others, *products, read_all.CUDA_UNIT]
+
+
+def has_own_products(target: Target) -> bool:
+    return target.is_cuda and target.capability == product_tiles.CAPABILITY
 
 
 def probe_unit(target: Target) -> Unit:

@@ -30,7 +30,7 @@ def declared(name: str) -> Struct:
 
 
 class Arguments:
-    """The values that a kernel's argument is packed from, as one list, which each call copies and completes."""
+    """The values that a kernel's argument is packed from, as a list that each call copies and completes."""
 
     def __init__(self, variant: Variant, leading: Sequence[Any], constants: Params) -> None:
         """`leading` comes before the parameters. `constants` are those that no call gives."""

@@ -9,6 +9,7 @@ from vcollect._ops.linear.chunks import (
     Chunk,
     Inputs,
     Selection,
+    chunk_size,
     chunks,
     layers_of,
     logits_of,
@@ -29,8 +30,9 @@ def backward(
     if index is None and may_skip(plan, inputs[0]) and (call.plan.params["has_mask"] or "labels" in params):
         index = params["row_status"].reshape(-1).nonzero()[:, 0]
     selection = Selection(shape, index)
-    by_blocks = blocks.suits(call, plan, selection.size)
-    size = selection.size if by_blocks else plan.chunk_size
+    size = chunk_size(plan, selection.size)
+    if by_blocks := size < selection.size and blocks.suits(call, plan, selection.size):
+        size = selection.size
     totals = Totals(plan, inputs, selection, width, is_final=True, has_all_rows=selection.size <= size)
     gradients = Gradients(call, plan, totals)
     for chunk in chunks(layers_of(plan, inputs, width), selection, size, width):

@@ -19,10 +19,7 @@ def suits(call: Call, plan: ChunkPlan, rows: int) -> bool:
     """Whether it takes less memory than an accumulator for the weight would. All ranks of vocab agree."""
     is_linear = all(each.products is not None for each in plan.dtypes)
     return (
-        is_linear
-        and any(plan.needs[1::3])
-        and not call.plan.has_picks
-        and plan.chunk_size < rows <= plan.usual_width * 2 // 3
+        is_linear and any(plan.needs[1::3]) and not call.plan.has_picks and rows <= plan.usual_width * 2 // 3
     )
 
 

@@ -9,13 +9,15 @@ from torch.distributed import ProcessGroup
 
 from vcollect import _backend as backend
 from vcollect import _tracing
+from vcollect._backend import Layer
 from vcollect._ops.linear.plan import ChunkPlan
-from vcollect._ops.linear.rows import Rows, rows_of
+from vcollect._ops.linear.rows import Rows, rows_of, run_of
 from vcollect._ops.losses.plan import Call
 from vcollect._ops.products import linear
 from vcollect._ranks import collectives
 
-Layer = backend.product.Layer
+_TILE = 256  # rows of a matrix product's
+
 Inputs = Sequence[Any]
 """Three tensors for each of the logits, as `plan.tensors_of` gives them."""
 
@@ -36,7 +38,7 @@ class Selection(NamedTuple):
         """From [size, ...] to the shape of all rows, with zeros in the others."""
         if self.numbers is not None:
             x = x.new_zeros(math.prod(self.shape), *x.shape[1:]).index_copy(0, self.numbers, x)
-        return x.view((*self.shape, *x.shape[1:]))
+        return x if len(self.shape) == 1 else x.view((*self.shape, *x.shape[1:]))
 
     def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """`spread`, from a part for each chunk."""
@@ -107,8 +109,16 @@ def layers_of(plan: ChunkPlan, inputs: Inputs, width: int) -> list[Any]:
             layers.append(hidden)
         else:
             bias = None if bias is None else bias[:width].to(products).contiguous()
-            layers.append(Layer(hidden, weight[:width].to(products), bias))
+            layers.append(Layer(hidden, run_of(weight, slice(0, width)).to(products), bias))
     return layers
+
+
+def chunk_size(plan: ChunkPlan, rows: int) -> int:
+    """A small last chunk would cost as much as any other in passes over the weight and its gradient."""
+    if not plan.evens_chunks or rows <= plan.chunk_size or plan.chunk_size % _TILE:
+        return plan.chunk_size
+    count = -(-(rows - plan.chunk_size // 4) // plan.chunk_size)
+    return -(-rows // (count * _TILE)) * _TILE
 
 
 def chunks(layers: Sequence[Any], selection: Selection, size: int, width: int) -> Iterator[Chunk]:

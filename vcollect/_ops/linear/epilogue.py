@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from vcollect import _backend as backend
-from vcollect._backend import product
-from vcollect._ops.linear.chunks import Chunk, Layer
+from vcollect._backend import Layer, product
+from vcollect._ops.linear.chunks import Chunk
 from vcollect._ops.linear.plan import PER_ROW, ChunkPlan
 from vcollect._ops.losses.forward import Rows, read_rows
 from vcollect._ops.losses.plan import Call
 
-# With fewer logits in a chunk, one pass over them takes less time than the launches that would replace it.
-_FEWEST_TO_FOLD = 1 << 26
+# Storing weights saves a pass over the logits. It costs about six over the hidden states, and launches.
+_PASSES_OVER_HIDDEN, _FEWEST_TO_FOLD = 6, 1 << 27
 
 
 def find(
@@ -30,7 +30,7 @@ def find(
     )
 
 
-def to_store(call: Call, plan: ChunkPlan, rows: int) -> str:
+def to_store(call: Call, plan: ChunkPlan, rows: int, depth: int) -> str:
     """For a gradient that is formed with no second product, from chunks of that many rows."""
     smoothing = call.plan.params.get("label_smoothing", 0)
     can_fold = (
@@ -40,9 +40,8 @@ def to_store(call: Call, plan: ChunkPlan, rows: int) -> str:
         and smoothing == 0
         and (plan.when == PER_ROW or "entropy" not in call.plan.loss.outputs)
     )
-    return (
-        product.WEIGHTS if can_fold and rows * call.plan.columns.width >= _FEWEST_TO_FOLD else product.LOGITS
-    )
+    saved = rows * (call.plan.columns.width - _PASSES_OVER_HIDDEN * depth)
+    return product.WEIGHTS if can_fold and saved >= _FEWEST_TO_FOLD else product.LOGITS
 
 
 def read(

@@ -8,7 +8,16 @@ import torch
 from vcollect import _backend as backend
 from vcollect._backend import product
 from vcollect._ops.linear import epilogue, totals, unscaled
-from vcollect._ops.linear.chunks import Chunk, Inputs, Selection, chunks, layers_of, logits_of, params_of
+from vcollect._ops.linear.chunks import (
+    Chunk,
+    Inputs,
+    Selection,
+    chunk_size,
+    chunks,
+    layers_of,
+    logits_of,
+    params_of,
+)
 from vcollect._ops.linear.gradients import Gradients
 from vcollect._ops.linear.plan import EARLY, LATE, PER_ROW, ChunkPlan
 from vcollect._ops.losses.forward import outputs_of, read_rows
@@ -55,27 +64,28 @@ def forward(
     upstream_of: UpstreamOf | None = None,
     has_fixed_results: bool = False,
 ) -> Found:
-    """The results of `forward_types`. Unless it `has_fixed_results`, as an operator does, a weight's total may
-    be two halves, and a LATE call with one chunk keeps its "logits".
+    """The results of `forward_types`. Unless it `has_fixed_results`, as an operator does, a weight's total
+    may be two halves, and a LATE call with one chunk keeps its "logits".
 
     `params` have any "row_index". A "total" is an input's gradient, by default for an upstream gradient of 1
     in the first output.
     """
     loss, shape, width = call.plan.loss, inputs[0].shape[:-1], call.plan.columns.width
     selection, layers = Selection(shape, params.get("row_index")), layers_of(plan, inputs, width)
-    gradients, keeps = None, not has_fixed_results and plan.when == LATE and selection.size <= plan.chunk_size
+    size = chunk_size(plan, selection.size)
+    gradients, keeps = None, not has_fixed_results and plan.when == LATE and selection.size <= size
     if plan.when in (EARLY, PER_ROW):
         sums = totals.Totals(plan, inputs, selection, width, is_final=False, may_halve=not has_fixed_results)
         gradients = Gradients(call, plan, sums)
     to_store = product.NOTHING
     if keeps or gradients is not None:
-        to_store = epilogue.to_store(call, plan, min(selection.size, plan.chunk_size))
+        to_store = epilogue.to_store(call, plan, min(selection.size, size), inputs[0].shape[-1])
     kernels = epilogue.find(call, plan, layers, to_store, params) if selection.size else None
     upstream: Sequence[Any] = [None] * len(loss.upstream)
     if gradients is not None and upstream_of is None:
         upstream = [inputs[0].new_ones((), dtype=call.plan.dtype), *upstream[1:]]
     parts, whole = [], {}
-    for chunk in chunks(layers, selection, plan.chunk_size, width):
+    for chunk in chunks(layers, selection, size, width):
         own, stored = params_of(chunk, params, len(shape)), None
         if kernels is None:
             logits = logits_of(plan, chunk)

@@ -107,7 +107,7 @@ def _without_gradient(*arguments: Any) -> tuple[torch.Tensor, ...]:
 
 
 class _PerRowOutputs(torch.autograd.Function):
-    """Its arguments are the `Inputs`, the `Call`, the `ChunkPlan`, and by name the labels, mask and row index."""
+    """Its arguments are the `Inputs`, the `Call`, the `ChunkPlan`, and the rows' parameters by name."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:

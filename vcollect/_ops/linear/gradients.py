@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from vcollect import _backend as backend
-from vcollect._backend import product
-from vcollect._ops.linear.chunks import Chunk, Layer
+from vcollect._backend import Layer, product
+from vcollect._ops.linear.chunks import Chunk
 from vcollect._ops.linear.plan import ChunkPlan
+from vcollect._ops.linear.rows import run_of
 from vcollect._ops.linear.totals import Totals, sum_dtype
 from vcollect._ops.losses.function import gradient_of
 from vcollect._ops.losses.plan import Call, gradient_request
@@ -56,7 +57,7 @@ class Gradients:
             self._harmless_hidden = chunk.layers[side].hidden
             if self.totals.selection.numbers is None:
                 # Rows that do not count may hold NaN, which a gradient of 0 would not cancel.
-                self._harmless_hidden = self._harmless_hidden.masked_fill((row_status == 0)[:, None], 0)
+                self._harmless_hidden = self._harmless_hidden.where((row_status != 0).unsqueeze(1), 0)
         self._through_layer(chunk, side, grad)
 
     def add_weights(
@@ -107,33 +108,25 @@ class Gradients:
             chunk.place.start == 0,
         )
         for classes, total in parts:
-            own = grad[:, classes]
+            own = run_of(grad, classes, 1)
             if not backend.accumulate.add(total, own, hidden, first=first):
                 for part in aligned_parts(own, len(total)):
-                    add_product(total[part], own[:, part].T, hidden, first=first)
+                    add_product(run_of(total, part), run_of(own, part, 1).T, hidden, first=first)
         if factors is not None:
             factors.finish_weight_gradient(parts)
 
     def _add_to_hidden(
         self, chunk: Chunk, side: int, grad: torch.Tensor, factors: product.Factors | None
     ) -> None:
-        weight, first, parts = (
-            chunk.layers[side].weight,
-            self._hidden_sums is None,
-            aligned_parts(grad, grad.shape[1]),
-        )
+        weight, first = chunk.layers[side].weight, self._hidden_sums is None
         if first:
-            # One product that gives the whole gradient can round it at once.
+            # A product that gives the whole gradient can round it at once.
             is_whole = self.totals.has_all_rows and grad.shape[1] == self._call.plan.columns.width
-            is_direct = (
-                is_whole
-                and len(parts) == 1
-                and self._vocab is None
-                and self.totals.dtype(3 * side) is weight.dtype
-            )
+            is_direct = is_whole and self._vocab is None and self.totals.dtype(3 * side) is weight.dtype
             dtype = weight.dtype if is_direct else sum_dtype(self._plan, 3 * side)
-            self._hidden_sums = grad.new_empty((len(grad), weight.shape[1]), dtype=dtype)
-        for part in parts:
-            add_product(self._hidden_sums, grad[:, part], weight[part], first=first and part.start == 0)
+            self._hidden_sums = grad.new_empty((grad.shape[0], weight.shape[1]), dtype=dtype)
+        for part in reversed(aligned_parts(grad, grad.shape[1])):  # so that only a small sum is rounded twice
+            add_product(self._hidden_sums, run_of(grad, part, 1), run_of(weight, part), first=first)
+            first = False
         if factors is not None:
             factors.finish_hidden_gradient(self._hidden_sums, weight)

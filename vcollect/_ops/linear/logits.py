@@ -23,9 +23,10 @@ class LinearLogits:
         skip_ignored: Whether to leave the rows that do not count out of every product. It waits for the GPU.
         accum_dtype: In what the weight's gradient is added up across chunks: float32, or the dtype of the
             products, which takes less memory and loses accuracy with each chunk.
-        chunk_size: How many rows have their logits at once, the same on every rank of `sharding.vocab`. By
-            default, those that take about 1 GiB on a GPU, and if `weight` is whole and trained, up to its
-            size more. A split vocabulary with no `vocab_size` is taken to have 131072 classes.
+        chunk_size: How many rows have their logits at once, the same on every rank of `sharding.vocab`. More
+            take more memory and less time. By default, those that take about 600 MiB on a GPU, or more
+            beside a large trained weight. A split vocabulary with no `vocab_size` is taken to have 131072
+            classes.
         reduce_hidden_grad: Whether to sum the gradient of `hidden` across `sharding.vocab`. Pass False if
             `hidden` has already been through `replicate`, or the like.
     """

@@ -26,8 +26,8 @@ PER_ROW = "per row"
 """Only the hidden states are trained. Forward forms the gradient of each row's first output, and backward
 scales the rows. If another output gets a gradient too, backward goes on as for LATE."""
 LATE = "late"
-"""Backward forms the gradient, and computes the logits again unless they were kept whole. fp16 always waits for
-backward, since its gradient underflows without the loss scale."""
+"""Backward forms the gradient, and computes the logits again unless they were kept whole. fp16 always waits
+for backward, since its gradient underflows without the loss scale."""
 
 _SETTINGS = (
     "scale",
@@ -57,6 +57,8 @@ class ChunkPlan(NamedTuple):
     """Up to this many rows, an EARLY call keeps all the logits instead, and so needs no accumulator."""
     usual_width: int = 0
     """The classes of a rank, as all ranks reckon them."""
+    evens_chunks: bool = False
+    """Whether the chunks may differ a little from `chunk_size`, so that the last is not a small one."""
     packs_hidden_grad: bool = False
     """Whether a gradient that backward has yet to scale takes no more memory than the result will."""
 
@@ -136,6 +138,7 @@ def make(untraced: bool, *given: Any) -> LinearPlan:
         first.reduce_hidden_grad,
         sizes.whole,
         sizes.usual_width,
+        evens_chunks=all([x.chunk_size is None for x, _ in linear]),  # noqa: C419 (for torch.compile)
         packs_hidden_grad=True,
     )
     return LinearPlan(plan, chunks)

@@ -8,6 +8,7 @@ from vcollect import _backend as backend
 from vcollect._ops.linear import unscaled
 from vcollect._ops.linear.chunks import Chunk, Inputs, Selection
 from vcollect._ops.linear.plan import ChunkPlan
+from vcollect._ops.linear.rows import run_of
 
 _FEWEST_TO_HALVE = (
     1 << 28
@@ -65,11 +66,12 @@ class Totals:
         """That of a weight or a bias, as one or two parts. Each comes with its place among the `columns`."""
         if index not in self._tensors:
             self._tensors[index] = self._new_for_classes(index)
-        parts, start = [], -columns.start
+        parts: list[tuple[slice, torch.Tensor]] = []
+        start = -columns.start
         for total in self._tensors[index]:
             place = slice(max(start, 0), min(start + len(total), columns.stop - columns.start))
             if place.start < place.stop or not parts:
-                parts.append((place, total[place.start - start : place.stop - start]))
+                parts.append((place, run_of(total, slice(place.start - start, place.stop - start))))
             start += len(total)
         return parts
 

@@ -10,6 +10,7 @@ from vcollect._backend.passes import TYPE_NAMES
 from vcollect._build import Unit
 from vcollect._tracing import needs_dispatcher
 
+_STEP_COLUMNS = 32
 _FEWEST_ELEMENTS = 1 << 25  # a smaller total has too few tiles to even out the blocks' work
 
 
@@ -17,11 +18,13 @@ def all_units() -> list[Unit]:
     return [_kernel(dtype).unit() for dtype in tiles.OPERAND_DTYPES]
 
 
-def suits(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> bool:
+def suits(shape: torch.Size, dtype: torch.dtype | None, device: torch.device) -> bool:
     """Whether it is the faster way to a total of that shape, from operands of that dtype."""
-    is_whole_tiles = not shape[1] % tiles.constant("kTileColumns")
+    # The last tile of a row is whole or half as wide, and whatever it has beyond the row is wasted.
+    wasted = -shape[1] % (tiles.constant("kTileColumns") // 2)
+    fits = not shape[1] % _STEP_COLUMNS and 32 * wasted <= shape[1]
     is_large = shape[0] * shape[1] >= _FEWEST_ELEMENTS
-    return dtype in tiles.OPERAND_DTYPES and tiles.runs_on(device) and is_whole_tiles and is_large
+    return dtype in tiles.OPERAND_DTYPES and tiles.runs_on(device) and fits and is_large
 
 
 def add(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, first: bool) -> bool:

@@ -61,7 +61,7 @@ class Factors(NamedTuple):
         self._run(self.kernels.hidden_term, total, self.label_columns, None, weight, 0)
 
     def finish_weight_gradient(self, parts: Sequence[tuple[slice, torch.Tensor]]) -> None:
-        """Each has some classes, and their total with the product of the weights and the scaled hidden states."""
+        """Each is some classes and their total, to which the product of the weights has been added."""
         columns, order = self.label_columns.sort(stable=True)
         for classes, total in parts:
             self._run(self.kernels.weight_term, total, columns, order, self.hidden, classes.start)

@@ -21,7 +21,7 @@ from vcollect._tracing import needs_dispatcher
 
 LOSSES = ("cross_entropy", "logit_stats")
 
-# What is stored for each logit: `Stored` in the kernel.
+# What is stored for each logit: `Stored` in the kernel. Only bf16 has the range for WEIGHTS.
 NOTHING, LOGITS, WEIGHTS, GRADIENT = "Nothing", "Logits", "Weights", "Gradient"
 
 _HEADER = "cuda/product.cuh"
@@ -76,7 +76,7 @@ def all_units() -> list[Unit]:
 def find(
     name: str, transform: str | None, layer: Layer, dtype: torch.dtype, stored: str, params: Params
 ) -> "Product | None":
-    """For the loss `name` over logits of that dtype. Only bf16 can store WEIGHTS. `layer.hidden` may be any."""
+    """For the loss `name` over logits of that dtype. `layer.hidden` need not be an operand yet."""
     weight, device = layer.weight, layer.weight.device
     if name not in LOSSES or weight.dtype not in tiles.OPERAND_DTYPES or not tiles.runs_on(device):
         return None
@@ -150,11 +150,11 @@ class Product:
         return self._states(self._loaded[0], layer, params, stored, anchors), stored
 
     def repair(self, layer: Layer, params: Params, stored: Stored, saved: torch.Tensor) -> None:
-        """Forms the WEIGHTS again, from the maxima that are `saved`, if any was out of range. It does not wait."""
+        """Forms the WEIGHTS again from the `saved` maxima, if any was out of range. It does not wait."""
         _launch(self._loaded[0], layer, params, None, stored, saved, is_retry=True)
 
     def gradient(self, layer: Layer, params: Params, room: torch.Tensor | None = None) -> torch.Tensor:
-        """That of the logits, in the operands' dtype. It may lie in `room`, which is flat and large enough."""
+        """That of the logits, in the operands' dtype. It lies in any `room`, which is flat."""
         stored = Stored(_scratch(layer, layer.weight.dtype, room))
         _launch(self._loaded[0], layer, params, None, stored)
         return stored.values
@@ -187,9 +187,10 @@ def _launch(
     blocks, shape = tiles.grid(len(hidden), columns, weight.shape[1], _parts(columns)[1], hidden.device.index)
     # Each block of a pair loads half of a tile's classes, which are as many as its rows.
     maps = [tiles.tensor_map(x, _constant("kTileRows")) for x in (hidden, weight)]
-    is_staged = values is not None and values.itemsize == 2
     maps.append(
-        tiles.tensor_map(values, _constant("kPieceRows")) if is_staged else bytes(driver.TENSOR_MAP_BYTES)
+        tiles.tensor_map(values, _constant("kPieceRows"))
+        if values is not None and values.itemsize == 2
+        else bytes(driver.TENSOR_MAP_BYTES)
     )
     of_weights = anchors, *((None, None) if row_data is None else row_data), out_of_range
     numbers = scratch_width(columns), 0 if anchors is None else anchors.shape[-1], int(is_retry), *shape

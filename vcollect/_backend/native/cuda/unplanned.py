@@ -28,7 +28,7 @@ class Kernel(NamedTuple):
     threads: int
     variant: Variant | None = None
     job: str | None = None
-    """The struct that holds any tensor maps, then `arguments`, then any `pass`, if there is more than those."""
+    """The struct of its tensor maps, `arguments` and `pass`, if it has more than `arguments`."""
     tensor_maps: int = 0
     shared_bytes: int = 0
 
@@ -60,7 +60,8 @@ class Kernel(NamedTuple):
             "namespace vc {",
             *dict.fromkeys(lines),
             f'extern "C" __global__ void __launch_bounds__{bounds}',
-            f"{selection.function_name(self.name)}(const __grid_constant__ {parameter} job) {{ {self.call}(job); }}",
+            f"{selection.function_name(self.name)}(const __grid_constant__ {parameter} job)",
+            f"{{ {self.call}(job); }}",
             "}",
             "",
         ]
@@ -75,12 +76,14 @@ class Loaded:
         if kernel.shared_bytes:
             driver.allow_shared_bytes(function, kernel.shared_bytes, device.index)
 
-    def run(self, blocks: int, values: Sequence[Any], params: Params = {}, tensor_maps: bytes = b"") -> None:
+    def run(
+        self, blocks: int, values: Sequence[Any], params: Params | None = None, tensor_maps: bytes = b""
+    ) -> None:
         """`values` are the fields of its struct in order, with a tensor or None for an address."""
         data = tensor_maps + self._pack(
             *[x if type(x) is int else 0 if x is None else x.data_ptr() for x in values]
         )
-        if self._params is not None:
+        if self._params is not None and params is not None:
             # Any copy has to live until the kernel is queued.
             tensors = {
                 name: memory.dense(x) for name in self._params.tensors if torch.is_tensor(x := params[name])
