@@ -10,7 +10,12 @@ device=${1:-}
 python=${PYTHON:-python3}
 export VCOLLECT_BACKEND=native PYTHONPATH=$PWD
 # The plain-torch backend has no kernel to watch. A report goes to stderr, which pytest must not hold back.
-tests=("$python" -m pytest tests/ops/test_traversals.py tests/ops/test_topk.py -k "$device and not $device-torch and not torch-$device" --capture=sys "${@:2}")
+chosen="$device and not $device-torch and not torch-$device and not cuda_graph" # a capture needs torch's cache
+if [[ $device == cuda ]]; then
+    chosen="($chosen) or (test_epilogue and (every_tail or own_kernel or borrow or two_to_the_31))"
+fi
+files=(tests/ops/test_{traversals,topk,epilogue}.py)
+tests=("$python" -m pytest "${files[@]}" -k "$chosen" --capture=sys "${@:2}")
 
 # A clean run means nothing unless the sanitizer sees a kernel read past a tensor whose storage was cut short.
 overrun="import torch, vcollect as vc
@@ -60,7 +65,6 @@ cpu)
     ;;
 cuda)
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # an overrun within one of torch's cached blocks would go unseen
-    tests+=(--deselect tests/ops/test_topk.py::test_in_a_cuda_graph) # a capture needs that cache
     watch=(compute-sanitizer --error-exitcode 1)
     must_report "Invalid __global__ read" "${watch[@]}"
     for tool in ${TOOLS:-memcheck initcheck racecheck}; do

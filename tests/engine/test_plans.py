@@ -1,6 +1,7 @@
 """A plan is made once, serves only the calls that it is right for, and keeps nothing alive."""
 
 import gc
+import importlib
 import warnings
 import weakref
 
@@ -151,6 +152,7 @@ def test_numpy_denominators_and_lists_of_dimensions_share_a_plan(monkeypatch):
 
 
 def test_a_plan_that_is_made_while_another_thread_compiles_still_finds_bad_labels(monkeypatch):
+    importlib.import_module("torch._dynamo")  # as that thread would have
     plans.forget()
     x = torch.zeros(2, 3)
     with monkeypatch.context() as patch:
