@@ -11,11 +11,13 @@ python=${PYTHON:-python3}
 export VCOLLECT_BACKEND=native PYTHONPATH=$PWD
 # The plain-torch backend has no kernel to watch. A report goes to stderr, which pytest must not hold back.
 chosen="$device and not $device-torch and not torch-$device and not cuda_graph" # a capture needs torch's cache
-if [[ $device == cuda ]]; then
-    chosen="($chosen) or (test_epilogue and (every_tail or own_kernel or borrow or two_to_the_31))"
-fi
-files=(tests/ops/test_{traversals,topk,epilogue}.py)
-tests=("$python" -m pytest "${files[@]}" -k "$chosen" --capture=sys "${@:2}")
+tests=("$python" -m pytest tests/ops/test_{traversals,topk,epilogue}.py --capture=sys)
+# Of the output layer's tests, racecheck takes those with no cuBLAS. initcheck takes none: it does not see the stores of
+# the tensor memory accelerator.
+declare -A of_products=(
+    [memcheck]="(test_epilogue and (every_tail or own_kernel or borrow or two_to_the_31)) or"
+    [racecheck]="no_product_by_cublas or"
+)
 
 # A clean run means nothing unless the sanitizer sees a kernel read past a tensor whose storage was cut short.
 overrun="import torch, vcollect as vc
@@ -37,7 +39,7 @@ must_report() {
 check_initialised() {
     log=$(mktemp)
     trap 'rm -f "$log"' EXIT
-    compute-sanitizer --tool initcheck --print-limit 0 --show-backtrace no --log-file "$log" "${tests[@]}"
+    compute-sanitizer --tool initcheck --print-limit 0 --show-backtrace no --log-file "$log" "${tests[@]}" -k "$chosen" "$@"
     local all excused
     all=$(sed -n 's/.*ERROR SUMMARY: \([0-9]*\) error.*/\1/p' "$log" | head -1)
     excused=$(grep -c ' at void at::native::reduce_kernel<' "$log" || true)
@@ -61,7 +63,7 @@ cpu)
     preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
     watch=(env "LD_PRELOAD=$preload" ASAN_OPTIONS=detect_leaks=0)
     must_report heap-buffer-overflow "${watch[@]}"
-    "${watch[@]}" "${tests[@]}"
+    "${watch[@]}" "${tests[@]}" -k "$chosen" "${@:2}"
     ;;
 cuda)
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # an overrun within one of torch's cached blocks would go unseen
@@ -69,9 +71,11 @@ cuda)
     must_report "Invalid __global__ read" "${watch[@]}"
     for tool in ${TOOLS:-memcheck initcheck racecheck}; do
         if [[ $tool == initcheck ]]; then
-            check_initialised
+            check_initialised "${@:2}"
         else
-            "${watch[@]}" --tool "$tool" --kernel-name kns=vcollect_ "${tests[@]}" # vcollect's kernels alone
+            # vcollect's kernels alone
+            "${watch[@]}" --tool "$tool" --kernel-name kns=vcollect_ "${tests[@]}" \
+                -k "${of_products[$tool]:-} ($chosen)" "${@:2}"
         fi
     done
     ;;

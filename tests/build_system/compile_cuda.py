@@ -24,8 +24,19 @@ IN_PART = (Target("sm_75"), Target("sm_80"), Target("sm_100"))
 WITH_OLD_NVRTC = Target("sm_70")
 
 ALLOWED_SPILLS = {
-    f"logit_stats-bf16-rows-packed{split}": "a few words wait out the main loop, which touches no stack"
-    for split in ("", "-split")
+    **dict.fromkeys(
+        ["logit_stats-bf16-rows-packed", "logit_stats-bf16-rows-packed-split"],
+        "a few words wait out the main loop, which touches no stack",
+    ),
+    **dict.fromkeys(
+        [
+            "cross_entropy-bf16-bf16-product-logits",
+            "cross_entropy-f16-f16-product-logits",
+            "cross_entropy-bf16-softcap-bf16-product-weights",
+            "cross_entropy_gradient-bf16-softcap-bf16-product-gradient",
+        ],
+        "two tiles fill the registers, and a few words for each tile are nothing beside its product",
+    ),
 }
 """The names of the kernels that may spill registers on IN_FULL, each with the reason why that is accepted."""
 
@@ -110,6 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         compile_covering_set(find_nvrtc(target), target, args.pattern)
     if args.old_nvrtc:
         compile_covering_set(Nvrtc(args.old_nvrtc), WITH_OLD_NVRTC, args.pattern)
+        compile_covering_set(Nvrtc(args.old_nvrtc), IN_FULL, "*product*")
 
     usages = {}
     for unit, usage in in_threads(lambda unit: resource_usage(unit, IN_FULL), units):

@@ -10,10 +10,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from harness import INF, NAN, Draw, assert_value, assert_within, exact, mine
 from logit_functions import map_tensors, tensors_of
+from torch.overrides import TorchFunctionMode
 
 import vcollect as vc
 from vcollect._backend import accumulate
-from vcollect._ops.linear import blocks, chunks, epilogue, totals
+from vcollect._ops.linear import blocks, chunks, epilogue, gradients, totals
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +30,14 @@ def only_in_the_epilogue(native_only, monkeypatch):
 def stored(request, monkeypatch):
     """Small calls would never store weights."""
     monkeypatch.setattr(epilogue, "_FEWEST_TO_FOLD", -INF if request.param == "weights" else INF)
+
+
+@pytest.fixture
+def poisoned():
+    """New tensors hold NaN. It stands in for initcheck, which does not see these kernels' stores."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 def policy(stats, advantage):
@@ -164,7 +173,7 @@ SHAPES = [(1, 8, 1), (17, 72, 63), (129, 64, 257), (300, 328, 1001), (2400, 16, 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))
 @pytest.mark.parametrize("name", ["cross_entropy", "policy"])
-def test_every_plan_over_every_tail(stored, name, shape):
+def test_every_plan_over_every_tail(stored, poisoned, name, shape):
     draw, (rows, _, classes) = Draw(0, "cuda"), shape
     labels = draw_labels(draw, rows, classes)
     for chunk_size, reduction in itertools.product((None, -(-rows // 3)), ("mean", "none")):
@@ -197,7 +206,7 @@ def test_every_option(stored, name, dtype, round_logits):
 @pytest.mark.parametrize(
     "shape", [(150, 128, 1), (333, 896, 1001), (70, 2112, 600), (2500, 256, 20011)], ids=str
 )
-def test_the_weights_gradient_is_added_up_by_its_own_kernel(stored, monkeypatch, shape, dtype):
+def test_the_weights_gradient_is_added_up_by_its_own_kernel(stored, poisoned, monkeypatch, shape, dtype):
     monkeypatch.setattr(accumulate, "_FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(totals, "_FEWEST_TO_HALVE", 0)
     monkeypatch.setattr(blocks, "suits", lambda *_: False)
@@ -211,7 +220,33 @@ def test_the_weights_gradient_is_added_up_by_its_own_kernel(stored, monkeypatch,
     assert set(served) == {True}
 
 
-def test_blocks_of_the_vocabulary_borrow_from_the_weights_gradient(monkeypatch):
+@pytest.mark.parametrize("chunk_size", [None, 140])
+def test_with_no_product_by_cublas(stored, monkeypatch, chunk_size):
+    """compute-sanitizer's racecheck does not survive cuBLAS's kernels for Hopper."""
+
+    class ProductsOnTheCpu(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function not in (F.linear, torch.Tensor.matmul):
+                return function(*args, **(kwargs or {}))
+            return function(*[x.cpu() for x in args]).cuda()
+
+    def add_product(total, a, b, *, first):
+        total.copy_(a.cpu().float() @ b.cpu().float() + (0 if first else total.cpu()))
+
+    monkeypatch.setattr(gradients, "add_product", add_product)
+    monkeypatch.setattr(accumulate, "_FEWEST_ELEMENTS", 0)
+    draw = Draw(0, "cuda")
+    for reduction in ("mean", "none"):
+        with ProductsOnTheCpu():
+            check(
+                "policy",
+                draw_layer(draw, 270, 384, 700, chunk_size=chunk_size),
+                draw_labels(draw, 270, 700),
+                reduction,
+            )
+
+
+def test_blocks_of_the_vocabulary_borrow_from_the_weights_gradient(poisoned, monkeypatch):
     draw, seen, cut = Draw(0, "cuda"), [], blocks.blocks
     monkeypatch.setattr(blocks, "blocks", lambda *x: (seen.append(each) or each for each in cut(*x)))
     check(

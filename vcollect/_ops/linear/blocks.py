@@ -5,6 +5,8 @@ Each block of the weight's gradient is then written once, and only that of the h
 
 from collections.abc import Iterator
 
+import torch
+
 from vcollect._ops.linear.chunks import Chunk
 from vcollect._ops.linear.plan import ChunkPlan
 from vcollect._ops.losses.plan import Call
@@ -12,7 +14,7 @@ from vcollect._ops.losses.plan import Call
 _TILE = 256
 # Each block costs a pass over the hidden states' gradient. Beside a wide weight, that gradient and a copy of
 # the hidden states take much memory already, and there the blocks can borrow more from the weight's gradient.
-_MOST_COLUMNS, _MOST_BESIDE_WIDE, _WIDE = 8192, 4096, 2048
+_MOST_COLUMNS, _MOST_BESIDE_WIDE, _WIDE = 9216, 4096, 2048
 
 
 def suits(call: Call, plan: ChunkPlan, rows: int) -> bool:
@@ -25,10 +27,9 @@ def suits(call: Call, plan: ChunkPlan, rows: int) -> bool:
 
 def blocks(plan: ChunkPlan, chunk: Chunk, may_borrow: bool) -> Iterator[tuple[slice, bool]]:
     """The classes of each block, and whether its logits fit into the weight's gradient after its own part."""
-    (rows, depth), width = chunk.layers[any(plan.needs[3:])].hidden.shape, chunk.columns.stop
-    size = min(
-        plan.chunk_size * plan.usual_width // rows, _MOST_COLUMNS if depth <= _WIDE else _MOST_BESIDE_WIDE
-    )
+    hidden, width = chunk.layers[any(plan.needs[3:])].hidden, chunk.columns.stop
+    rows, depth = hidden.shape
+    size = min(plan.chunk_size * plan.usual_width // rows, _most_columns(depth, hidden.device))
     size, start = size // _TILE * _TILE or size, 0
     while True:
         borrowed = (width - start) * depth // (rows + depth) // _TILE * _TILE if may_borrow else 0
@@ -37,3 +38,12 @@ def blocks(plan: ChunkPlan, chunk: Chunk, may_borrow: bool) -> Iterator[tuple[sl
         if stop == width:
             return
         start = stop
+
+
+def _most_columns(depth: int, device: torch.device) -> int:
+    most = _MOST_COLUMNS if depth <= _WIDE else _MOST_BESIDE_WIDE
+    if device.type != "cuda" or depth < _TILE:
+        return most
+    # The weight's gradient has few tiles in a block, so it counts that their last wave fills the GPU.
+    per_wave = torch.cuda.get_device_properties(device).multi_processor_count * _TILE * (_TILE // 2) / depth
+    return int(round(most / per_wave) * per_wave) or most

@@ -105,7 +105,12 @@ class Sizes(NamedTuple):
     usual_width: int
 
 
-def sizes(layers: Sequence[tuple[LinearLogits, Dtypes]], placement: Placement, is_trained: bool) -> Sizes:
+def sizes(
+    layers: Sequence[tuple[LinearLogits, Dtypes]],
+    placement: Placement,
+    is_trained: bool = False,
+    has_formula: bool = False,
+) -> Sizes:
     """The student's layer comes first. `is_trained` says whether its weight gets a gradient."""
     weight, ranks = layers[0][0].weight, placement.vocab_ranks
     # Ranks that split the vocabulary have to make the same chunks, so their own weights must play no part.
@@ -125,7 +130,8 @@ def sizes(layers: Sequence[tuple[LinearLogits, Dtypes]], placement: Placement, i
     if weight.is_cuda and has_own_accumulator:
         # Each chunk costs a pass over the accumulator, so beside a large one the chunks are large too.
         is_hidden = backend.accumulate.suits(weight.shape, layers[0][1].products, weight.device)
-        rows = max(rows, min(of_weight // of_logits, _ENOUGH_TO_HIDE if is_hidden else _MOST_ROWS))
+        enough = _ENOUGH_TO_HIDE * (2 if has_formula else 1)  # whose small kernels each chunk launches again
+        rows = max(rows, min(of_weight // of_logits, enough if is_hidden else _MOST_ROWS))
     rows = min(rows, _MOST_ROWS)
     rows = rows // 512 * 512 or rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
     saved_bytes = weight.numel() * layers[0][0].accum_dtype.itemsize - of_weight + 2 * rows * of_hidden
@@ -137,7 +143,7 @@ def dense_chunks(layer: LinearLogits, placement: Placement) -> Iterator[torch.Te
     dtypes, params = check_layer("logits", layer), transform_params([layer])
     weight = layer.weight.detach().to(dtypes.products)
     bias = None if layer.bias is None else layer.bias.detach().to(dtypes.products)
-    count, size = math.prod(layer.hidden.shape[:-1]), sizes([(layer, dtypes)], placement, False).chunk
+    count, size = math.prod(layer.hidden.shape[:-1]), sizes([(layer, dtypes)], placement).chunk
     for start in range(0, max(count, 1), size):
         hidden = rows_of(layer.hidden.detach(), slice(start, min(start + size, count))).to(dtypes.products)
         logits = linear(hidden, weight, bias, dtypes.logits)

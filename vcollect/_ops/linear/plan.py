@@ -127,7 +127,7 @@ def make(untraced: bool, *given: Any) -> LinearPlan:
     )
     linear = [(x, dtypes[name]) for name, x in named.items() if isinstance(x, LinearLogits)]
     first, ordered = linear[0][0], tuple([dtypes[name] for name in names])
-    sizes = layers.sizes(linear, placement, any(needs[1::3]))
+    sizes = layers.sizes(linear, placement, any(needs[1::3]), has_formula)
     chunks = ChunkPlan(
         ordered,
         needs,
