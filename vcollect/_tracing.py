@@ -79,10 +79,12 @@ def in_jit_trace() -> bool:
     return not torch.compiler.is_compiling() and _in_jit_trace()
 
 
+def has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_last_backward() -> bool:
-    """Whether the backward that is running frees its graph, so that it may use up what was saved."""
-    if torch.compiler.is_compiling() or is_watched():
-        return False
+    """Whether the backward that is running frees its graph."""
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 

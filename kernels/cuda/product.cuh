@@ -26,8 +26,8 @@ struct ProductArguments {
   Optional<float> states;  // [parts, rows, fields]
   Optional<void> stored;   // [rows, stored_stride]
   // The rest of the addresses are for kWeights.
-  Optional<const float>
-      anchors;  // [rows, anchor_stride]: first a logit near the largest, after any transform
+  // [rows, anchor_stride], each starting with a logit near the row's largest, after any transform
+  Optional<const float> anchors;
   Optional<float> shifts, label_logits;
   Optional<int> out_of_range;  // set to 1 if a weight is too large for the shift
   int64_t stored_stride;

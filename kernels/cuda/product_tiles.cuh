@@ -118,8 +118,8 @@ VC_INLINE void load_operands(const TensorMap& left, const TensorMap& right, cons
   const int half = block_in_cluster();
 #pragma unroll 1
   for (ProductTiles tiles(shape); tiles.exists(); tiles.advance()) {
-    const int squares =
-        is_narrow<kMajor>(shape, tiles.tile) ? 1 : 2;  // in each block's half of the right tile
+    // Those of each block's half of the right tile.
+    const int squares = is_narrow<kMajor>(shape, tiles.tile) ? 1 : 2;
     const int row = tiles.tile.first_row, column = tiles.tile.first_column + half * squares * kTileDepth;
 #pragma unroll 1
     for (int k = 0; k < shape.depth; k += kTileDepth, ring.advance()) {

@@ -1,6 +1,7 @@
 """The ways in which a loss over `LinearLogits` cuts up its work, and what each keeps in memory."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from logit_functions import draw_layer, draw_rows, map_tensors, tensors_of
 from test_linear_logits import Work, cast, check, inputs, products, trained
 
 import vcollect as vc
+from vcollect import _backend
 from vcollect._ops.linear import blocks, chunks, gradients, totals
 from vcollect._ops.linear.plan import ChunkPlan
 
@@ -47,7 +49,7 @@ def test_blocks_and_whole_logits_need_no_fp32_gradient_of_the_weight(
 
 def test_logits_are_kept_whole_by_the_number_of_rows_that_count(device, native_only):
     layer = cast(
-        draw_layer(Draw(0, device), (64,), 5000, 64, bias=False, chunk_size=16, skip_ignored=True),
+        draw_layer(Draw(0, device), (64,), 9000, 64, bias=False, chunk_size=16, skip_ignored=True),
         torch.bfloat16,
     )
     labels = torch.arange(64, device=device)
@@ -133,3 +135,72 @@ def test_the_weights_product_runs_during_the_hidden_gradients_sum(device, monkey
     ).sum().backward()
     assert events[-4:] == ["hidden", "start", "weight", "wait"]
     assert events.count("start") == (2 if reduction == "mean" else 1)
+
+
+def simple(device, chunk_size, dtype=torch.bfloat16):
+    layer = cast(draw_layer(Draw(0, device), (12,), 70, bias=False, chunk_size=chunk_size), dtype)
+    return layer, torch.arange(12, device=device)
+
+
+@pytest.mark.parametrize("chunk_size", [4, None])
+def test_a_backward_that_failed_halfway_does_not_run_on_what_it_overwrote(device, chunk_size):
+    loss = vc.cross_entropy(*simple(device, chunk_size), reduction="mean" if chunk_size else "none")
+    run, upstream = _backend.run, torch.ones_like(loss)
+
+    def failing(*arguments):
+        run(*arguments)
+        raise torch.OutOfMemoryError
+
+    with mock.patch.object(_backend, "run", failing), pytest.raises(torch.OutOfMemoryError):
+        loss.backward(upstream)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward(upstream)
+
+
+@pytest.mark.parametrize("chunk_size", [4, None])
+def test_what_a_saved_tensors_hook_hands_back_is_left_as_it_is(device, chunk_size):
+    (layer, labels), handed = simple(device, chunk_size, torch.float32), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        torch.Tensor.detach, lambda x: handed.append((x, x.clone())) or x
+    ):
+        loss = vc.cross_entropy(layer, labels)
+    loss.backward()
+    assert handed
+    assert all(torch.equal(*each) for each in handed)
+
+
+@pytest.mark.parametrize("chunk_size", [4, None])
+def test_a_reduced_loss_needs_its_labels_no_more_and_gives_an_unused_argument_zeros(device, chunk_size):
+    layer, labels = simple(device, chunk_size)
+    wanted = torch.autograd.grad(vc.cross_entropy(layer, labels), tensors_of(layer))
+    loss, unused = vc.cross_entropy(layer, labels), torch.ones(12, device=device, requires_grad=True)
+    labels.zero_()
+    assert all(map(torch.equal, torch.autograd.grad(loss, tensors_of(layer)), wanted))
+    vc.token_loss(lambda stats, _: stats.logprob, layer, labels, unused).backward()
+    assert not unused.grad.any()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("classes", [8, 40])
+def test_only_one_ranks_shard_is_trained(device, classes):
+    student, _, rows = inputs(device, classes=classes, chunk_size=3)
+    world = dist.group.WORLD
+    own = trained(
+        map_tensors(lambda x: x if x is student.hidden else vc.shard(x, 0, world), student), 1, world.rank()
+    )
+    found = [
+        torch.autograd.grad(vc.token_stats(x, rows.labels, sharding=sharding).logprob.sum(), x.hidden)
+        for x, sharding in ((own, vc.Sharding(vocab=world, vocab_size=classes)), (student, None))
+    ]
+    torch.testing.assert_close(*found)
+
+
+def test_the_default_chunks_compile_whole_for_any_shape(device, native_only):
+    layer, labels = simple(device, None)
+
+    def loss(hidden, weight):
+        return vc.cross_entropy(vc.LinearLogits(hidden, weight), labels)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(loss, backend="eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(*tensors_of(layer)), loss(*tensors_of(layer)))

@@ -315,7 +315,9 @@ def test_gradients_that_overwrite_their_logits(device, native_only, monkeypatch,
         copies = tuple(x.clone() for x in logits)
         results = run(request._replace(overwrite=True), copies, params)
         overwritten.append(
-            all(result is None or result is copy for result, copy in zip(results, copies, strict=True))
+            all(
+                result is None or result.is_set_to(copy) for result, copy in zip(results, copies, strict=True)
+            )
         )
         return results
 

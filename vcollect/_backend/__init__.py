@@ -16,7 +16,9 @@ from vcollect._backend import stored_graphs as stored_graphs  # it registers ope
 from vcollect._backend.layout import result_shape
 from vcollect._backend.native.catalog import all_units, backend_name, has_own_products, probe_unit
 from vcollect._backend.native.cuda import accumulate, product
+from vcollect._backend.native.cuda.folded import Factors
 from vcollect._backend.native.cuda.product import Layer
+from vcollect._backend.native.cuda.product_tiles import properties as gpu_properties
 from vcollect._backend.native.read_all import read_all
 from vcollect._backend.passes import Params, Tensors, saved_fields, state_dtype
 from vcollect._backend.plain.totals import average, totals_of
@@ -24,6 +26,7 @@ from vcollect._backend.requests import Map, Reduction, Results
 from vcollect._tracing import needs_dispatcher
 
 __all__ = [
+    "Factors",
     "Layer",
     "Map",
     "Params",
@@ -36,6 +39,7 @@ __all__ = [
     "average",
     "backend_name",
     "forget",
+    "gpu_properties",
     "has_own_products",
     "merge",
     "plan",

@@ -91,6 +91,25 @@ def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
     ctx.saved_as = types_of(tensors)
 
 
+def save_to_use_up(ctx: Any, *tensors: torch.Tensor | None) -> None:
+    """`save`, for a backward that calls `use_up`. A hook may hand back a buffer that it uses again."""
+    save(ctx, *tensors)
+    ctx.owns_saved = not torch.compiler.is_compiling() and not _tracing.has_saved_tensors_hooks()
+
+
+def use_up(ctx: Any, tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether this backward may overwrite those saved tensors. If it then fails, a second one raises."""
+    if (
+        not ctx.owns_saved
+        or torch.compiler.is_compiling()
+        or _tracing.is_watched()
+        or not _tracing.is_last_backward()
+    ):
+        return False
+    torch.autograd.graph.increment_version([x for x in tensors if x is not None])
+    return True
+
+
 def types_of(tensors: Sequence[torch.Tensor | None]) -> SavedAs:
     return tuple([None if x is None else (x.shape, x.dtype, x.device) for x in tensors])
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+TILE = 256
+"""A product on a GPU is fastest where its result has a multiple of so many rows and columns."""
+
 # Where operands have to be widened, pieces of this size are: a whole weight in fp32 may not fit.
 _BLOCK_ROWS, _BLOCK_DEPTH = 4096, 1024
 # cuBLAS is six times slower unless each row of a 16-bit matrix has a multiple of 16 bytes. Rows that start at
@@ -39,8 +42,8 @@ def aligned_parts(like: torch.Tensor, classes: int) -> list[slice]:
     return [slice(0, body), slice(body, classes)] if _is_odd(like, classes) else [slice(0, classes)]
 
 
-def as_operand(gradient: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """That of some logits in `dtype`, with aligned rows."""
+def with_aligned_rows(gradient: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """That of some logits, in `dtype`."""
     if gradient.dtype is dtype and not gradient.stride(0) % _VECTOR:
         return gradient
     if not _is_odd(gradient.new_empty(0, dtype=dtype), gradient.shape[1]):
@@ -59,7 +62,11 @@ def _aligned_empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype)
 
 def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, first: bool) -> None:
     """total += a @ b, in the dtype of `total`, whose contents are ignored if this is the `first` term."""
-    if a.dtype == total.dtype:
+    if first and total.is_cpu and total.itemsize == 2:  # many CPUs are several times slower in 16 bits
+        for sums, rows in zip(total.split(_BLOCK_ROWS), a.split(_BLOCK_ROWS), strict=True):
+            add_product(wide := sums.new_empty(sums.shape, dtype=torch.float32), rows, b, first=True)
+            sums.copy_(wide)
+    elif a.dtype == total.dtype:
         total.addmm_(a, b, beta=int(not first))
     elif not (a.numel() and b.numel()):
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))

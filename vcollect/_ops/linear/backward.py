@@ -37,7 +37,7 @@ def backward(
     gradients = Gradients(call, plan, totals)
     for chunk in chunks(layers_of(plan, inputs, width), selection, size, width):
         own = params_of(chunk, params, len(shape))
-        if not _add_kept(call, plan, gradients, chunk, own, may_overwrite):
+        if not _add_if_kept(call, plan, gradients, chunk, params, own, may_overwrite):
             _add_again(call, plan, gradients, chunk, own, by_blocks)
     found = totals.by_name()
     return [
@@ -45,22 +45,23 @@ def backward(
     ]
 
 
-def _add_kept(
+def _add_if_kept(
     call: Call,
     plan: ChunkPlan,
     gradients: Gradients,
     chunk: Chunk,
+    kept: backend.Params,
     params: backend.Params,
     may_overwrite: bool,
 ) -> bool:
-    """Whether forward has kept what this backward can use."""
-    if "logits_row_data" in params:
+    """It returns False, and does nothing, unless forward has kept logits that this backward can use."""
+    if "logits_row_data" in kept:
         if (kernels := epilogue.find(call, plan, chunk.layers, product.WEIGHTS, params)) is not None:
             gradients.add_weights(
-                chunk, kernels, product.Stored(params["logits0"], params["logits_row_data"]), params
+                chunk, kernels, product.Stored(kept["logits0"], kept["logits_row_data"]), params
             )
         return kernels is not None
-    logits = [params.get(f"logits{side}", x) for side, x in enumerate(chunk.layers)]
+    logits = [kept.get(f"logits{side}", x) for side, x in enumerate(chunk.layers)]
     if is_kept := all(isinstance(x, torch.Tensor) for x in logits):
         gradients.add_logits(chunk, logits, params, may_overwrite=may_overwrite)
     return is_kept

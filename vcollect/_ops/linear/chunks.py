@@ -13,10 +13,8 @@ from vcollect._backend import Layer
 from vcollect._ops.linear.plan import ChunkPlan
 from vcollect._ops.linear.rows import Rows, rows_of, run_of
 from vcollect._ops.losses.plan import Call
-from vcollect._ops.products import linear
+from vcollect._ops.products import TILE, linear
 from vcollect._ranks import collectives
-
-_TILE = 256  # rows of a matrix product's
 
 Inputs = Sequence[Any]
 """Three tensors for each of the logits, as `plan.tensors_of` gives them."""
@@ -33,6 +31,10 @@ class Selection(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape) if self.numbers is None else self.numbers.shape[0]
+
+    def rows_at(self, place: slice) -> Rows:
+        """Among all rows."""
+        return place if self.numbers is None else self.numbers[place]
 
     def spread(self, x: torch.Tensor) -> torch.Tensor:
         """From [size, ...] to the shape of all rows, with zeros in the others."""
@@ -115,17 +117,17 @@ def layers_of(plan: ChunkPlan, inputs: Inputs, width: int) -> list[Any]:
 
 def chunk_size(plan: ChunkPlan, rows: int) -> int:
     """A small last chunk would cost as much as any other in passes over the weight and its gradient."""
-    if not plan.evens_chunks or rows <= plan.chunk_size or plan.chunk_size % _TILE:
+    if not plan.evens_chunks or rows <= plan.chunk_size or plan.chunk_size % TILE:
         return plan.chunk_size
     count = -(-(rows - plan.chunk_size // 4) // plan.chunk_size)
-    return -(-rows // (count * _TILE)) * _TILE
+    return -(-rows // (count * TILE)) * TILE
 
 
 def chunks(layers: Sequence[Any], selection: Selection, size: int, width: int) -> Iterator[Chunk]:
     """`layers` are from `layers_of`. No rows make one empty chunk."""
     for start in range(0, max(selection.size, 1), size):
         place = slice(start, min(start + size, selection.size))
-        rows = place if selection.numbers is None else selection.numbers[place]
+        rows = selection.rows_at(place)
         own = [
             x._replace(hidden=rows_of(x.hidden, rows).to(x.weight.dtype))
             if isinstance(x, Layer)
@@ -142,8 +144,8 @@ def logits_of(plan: ChunkPlan, chunk: Chunk) -> list[torch.Tensor]:
 
 
 def params_of(chunk: Chunk, params: backend.Params, row_dims: int) -> dict[str, Any]:
-    """The parameters, with a chunk's rows of those that have rows."""
-    own = dict(params)
+    """The parameters, with a chunk's rows of those that have rows, and without any logits that were kept."""
+    own = {name: x for name, x in params.items() if not name.startswith("logits")}
     for name, x in params.items():
         has_rows = (
             name in ("labels", "mask", "row_status") or name.endswith("saved") or name.startswith("grad_")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vcollect import _backend as backend
-from vcollect._ops.autograd import apply, first_order, save
+from vcollect._ops.autograd import apply, first_order, save_to_use_up, use_up
 from vcollect._ops.linear import operators, unscaled
 from vcollect._ops.linear.chunked_formula import ChunkedFormula, TrainedClosure
 from vcollect._ops.linear.chunks import Inputs, Selection, with_row_index
@@ -32,8 +32,12 @@ def compute(
     if not torch.compiler.is_compiling():  # whose operator does this, and keeps no logits
         per_row = with_row_index(call, plan, inputs[0], per_row)
         rows = Selection(inputs[0].shape[:-1], per_row.get("row_index")).size
-        if plan.when == EARLY and 0 < rows <= plan.whole_size:
+        # A trained argument that `fn` does not use gets zeros from EARLY, and would get None from LATE.
+        has_trained_args = formula is not None and any(map(_would_be_recorded, formula.row_args.values()))
+        if plan.when == EARLY and 0 < rows <= plan.whole_size and not has_trained_args:
             plan = plan._replace(when=LATE, chunk_size=rows)
+            if "labels" in per_row:  # whose memory the caller of a reduced loss may use again at once
+                per_row = {**per_row, "labels": per_row["labels"].clone()}
     if plan.when == EARLY:
         try:
             return _with_early_gradient(call, plan, inputs, per_row, params, formula)
@@ -72,8 +76,8 @@ def _with_early_gradient(
     return formulas.with_metrics(apply(_ScaledTotals, trained, (call, loss, divisor, parts)), rows)
 
 
-def _would_be_recorded(x: torch.Tensor | None) -> bool:
-    return x is not None and x.requires_grad and torch.is_grad_enabled()
+def _would_be_recorded(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
 class _ScaledTotals(torch.autograd.Function):
@@ -82,7 +86,7 @@ class _ScaledTotals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
         inputs, (call, loss, divisor, parts) = arguments[:-4], arguments[-4:]
-        save(ctx, divisor, *parts, *inputs)  # the inputs, so that a second derivative raises
+        save_to_use_up(ctx, divisor, *parts, *inputs)  # the inputs, so that a second derivative raises
         ctx.name, ctx.checked = call.name, checks.mesh_to_check(call.vocab, call.batch)
         return loss.clone()
 
@@ -93,7 +97,7 @@ class _ScaledTotals(torch.autograd.Function):
         count, factor, grads = len(saved) // 4, upstream / saved[0], []
         for index, x in enumerate(saved[-count:] if count else ()):
             total, scales, rest = saved[1 + 3 * index : 4 + 3 * index]
-            grads.append(unscaled.scaled(total, scales, rest, factor, x.dtype))
+            grads.append(unscaled.scaled(total, scales, rest, factor, x.dtype, use_up(ctx, [total])))
         return *grads, None, None, None, None
 
 
@@ -123,7 +127,7 @@ class _PerRowOutputs(torch.autograd.Function):
         if "row_index" in per_row:
             kept["row_index"] = per_row["row_index"]
         # Tensors stay out of ctx, where autograd would neither free them nor notice a change.
-        save(ctx, *inputs, *kept.values())
+        save_to_use_up(ctx, *inputs, *kept.values())
         ctx.call, ctx.plan, ctx.kept_names = call, plan, tuple(kept)
         ctx.checked = checks.mesh_to_check(call.vocab, None)
         outputs = _outputs(call, found)
@@ -146,11 +150,12 @@ class _PerRowOutputs(torch.autograd.Function):
             index = plan.needs.index(True)
             factor = upstream[0].masked_fill(row_status == 0, 0)
             total, scales, rest = unscaled.parts(kept, index)
-            grads = [unscaled.scaled(total, scales, rest, factor, inputs[index].dtype)]
+            grads = [unscaled.scaled(total, scales, rest, factor, inputs[index].dtype, use_up(ctx, [total]))]
         else:
             params = {name: x for name, x in kept.items() if not name.startswith("total")}
             for name, x in zip(names, upstream, strict=True):
                 shape = kept["labels"].shape if name == "grad_logprob" else row_status.shape
                 params[name] = row_status.new_zeros(()).expand(shape) if x is None else x.to(row_status.dtype)
-            grads = operators.backward(call, plan, inputs, params)
+            logits = [kept.get(f"logits{side}") for side in range(len(plan.dtypes))]
+            grads = operators.backward(call, plan, inputs, params, use_up(ctx, logits))
         return *[grads.pop(0) if needed else None for needed in plan.needs], None, None, None

@@ -8,12 +8,12 @@ import torch
 from vcollect import _backend as backend
 from vcollect._backend import Layer, product
 from vcollect._ops.linear.chunks import Chunk
-from vcollect._ops.linear.plan import ChunkPlan
+from vcollect._ops.linear.plan import EARLY, ChunkPlan
 from vcollect._ops.linear.rows import run_of
 from vcollect._ops.linear.totals import Totals, sum_dtype
 from vcollect._ops.losses.function import gradient_of
 from vcollect._ops.losses.plan import Call, gradient_request
-from vcollect._ops.products import add_product, aligned_parts, as_operand
+from vcollect._ops.products import add_product, aligned_parts, with_aligned_rows
 from vcollect._ranks import collectives
 
 
@@ -24,6 +24,9 @@ class Gradients:
         self._call, self._plan, self.totals = call, plan, totals
         self._sides = [any(plan.needs[start : start + 3]) for start in range(0, len(plan.needs), 3)]
         self._vocab = call.vocab if plan.reduce_hidden_grad else None
+        # For results of each row, ranks take different plans unless all their weights are trained, or none.
+        # They still make the same collectives if there is one sum for all the chunks.
+        self._has_one_sum = self._vocab is not None and plan.when != EARLY
         # Of the rows that are being worked on:
         self._hidden_sums: Any = None
         self._harmless_hidden: Any = None
@@ -45,7 +48,7 @@ class Gradients:
             if dense[side]:
                 self.totals.of_rows(3 * side)[chunk.rows] = grads[side]
             else:
-                grads[side] = as_operand(grads[side], chunk.layers[side].weight.dtype)
+                grads[side] = with_aligned_rows(grads[side], chunk.layers[side].weight.dtype)
                 self.add_gradient(chunk, grads[side], params["row_status"], side)
 
     def add_gradient(self, chunk: Chunk, grad: torch.Tensor, row_status: torch.Tensor, side: int = 0) -> None:
@@ -79,13 +82,15 @@ class Gradients:
         return {**plan.params, **params, **shard}
 
     def _through_layer(
-        self, chunk: Chunk, side: int, grad: torch.Tensor, factors: product.Factors | None = None
+        self, chunk: Chunk, side: int, grad: torch.Tensor, factors: backend.Factors | None = None
     ) -> None:
         is_last = chunk.columns.stop == self._call.plan.columns.width
         needs_hidden, needs_weight = self._plan.needs[3 * side : 3 * side + 2]
+        selection = self.totals.selection
+        ends_sums = needs_hidden and is_last and (not self._has_one_sum or chunk.place.stop == selection.size)
         # The ranks add up the hidden states' gradient while the weight's is formed. With no such sum the
         # weight's comes first, so that the copy of the hidden states has gone when their gradient is made.
-        vocab = self._vocab if needs_hidden and is_last else None
+        vocab = self._vocab if ends_sums else None
         if vocab is not None:
             self._add_to_hidden(chunk, side, grad, factors)
         with contextlib.nullcontext() if vocab is None else collectives.summing(self._hidden_sums, vocab):
@@ -95,18 +100,16 @@ class Gradients:
             self._harmless_hidden = None
         if needs_hidden and vocab is None:
             self._add_to_hidden(chunk, side, grad, factors)
-        if needs_hidden and is_last:
-            self.totals.store_hidden(3 * side, chunk, self._hidden_sums)
+        if ends_sums:
+            rows = selection.rows_at(slice(0, selection.size)) if self._has_one_sum else chunk.rows
+            self.totals.store_hidden(3 * side, rows, self._hidden_sums)
             self._hidden_sums = None
 
     def _add_to_weight(
-        self, chunk: Chunk, side: int, grad: torch.Tensor, factors: product.Factors | None
+        self, chunk: Chunk, side: int, grad: torch.Tensor, factors: backend.Factors | None
     ) -> None:
-        parts, hidden, first = (
-            self.totals.of_classes(3 * side + 1, chunk.columns),
-            self._harmless_hidden,
-            chunk.place.start == 0,
-        )
+        parts = self.totals.of_classes(3 * side + 1, chunk.columns)
+        hidden, first = self._harmless_hidden, chunk.place.start == 0
         for classes, total in parts:
             own = run_of(grad, classes, 1)
             if not backend.accumulate.add(total, own, hidden, first=first):
@@ -116,17 +119,19 @@ class Gradients:
             factors.finish_weight_gradient(parts)
 
     def _add_to_hidden(
-        self, chunk: Chunk, side: int, grad: torch.Tensor, factors: product.Factors | None
+        self, chunk: Chunk, side: int, grad: torch.Tensor, factors: backend.Factors | None
     ) -> None:
-        weight, first = chunk.layers[side].weight, self._hidden_sums is None
-        if first:
+        weight, first = chunk.layers[side].weight, chunk.columns.start == 0
+        if self._hidden_sums is None:
             # A product that gives the whole gradient can round it at once.
             is_whole = self.totals.has_all_rows and grad.shape[1] == self._call.plan.columns.width
             is_direct = is_whole and self._vocab is None and self.totals.dtype(3 * side) is weight.dtype
             dtype = weight.dtype if is_direct else sum_dtype(self._plan, 3 * side)
-            self._hidden_sums = grad.new_empty((grad.shape[0], weight.shape[1]), dtype=dtype)
+            rows = self.totals.selection.size if self._has_one_sum else grad.shape[0]
+            self._hidden_sums = grad.new_empty((rows, weight.shape[1]), dtype=dtype)
+        sums = run_of(self._hidden_sums, chunk.place) if self._has_one_sum else self._hidden_sums
         for part in reversed(aligned_parts(grad, grad.shape[1])):  # so that only a small sum is rounded twice
-            add_product(self._hidden_sums, run_of(grad, part, 1), run_of(weight, part), first=first)
+            add_product(sums, run_of(grad, part, 1), run_of(weight, part), first=first)
             first = False
         if factors is not None:
-            factors.finish_hidden_gradient(self._hidden_sums, weight)
+            factors.finish_hidden_gradient(sums, weight)

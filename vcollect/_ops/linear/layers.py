@@ -10,15 +10,14 @@ from vcollect import _backend as backend
 from vcollect._ops import arguments
 from vcollect._ops.linear.logits import LinearLogits, Logits
 from vcollect._ops.linear.rows import rows_of
-from vcollect._ops.products import linear
+from vcollect._ops.products import TILE, linear
 from vcollect._ranks.sharding import Placement
 
 _CHUNK_BYTES = {"cpu": 128 << 20}
 _GPU_CHUNK_BYTES = 608 << 20  # of logits and hidden states
 _MOST_ROWS = 8192
-_ENOUGH_TO_HIDE = (
-    2048  # rows, whose product takes longer than the pass over the accumulator that runs beside it
-)
+# The product of so many rows takes longer than the pass over the accumulator that runs beside it.
+_ENOUGH_TO_HIDE = 2048
 _USUAL_VOCAB_SIZE = 131072
 
 
@@ -118,7 +117,7 @@ def sizes(
     has_own_accumulator = is_trained and ranks == 1
     for layer, _ in layers:
         if layer.chunk_size is not None:
-            return Sizes(int(layer.chunk_size), int(layer.chunk_size) * has_own_accumulator, width)
+            return Sizes(int(layer.chunk_size), int(layer.chunk_size) if has_own_accumulator else 0, width)
     of_logits = of_hidden = 0
     for layer, (products, logits) in layers:
         assert products is not None
@@ -129,13 +128,14 @@ def sizes(
     rows, of_weight = budget // (of_logits + of_hidden), weight.numel() * weight.element_size()
     if weight.is_cuda and has_own_accumulator:
         # Each chunk costs a pass over the accumulator, so beside a large one the chunks are large too.
-        is_hidden = backend.accumulate.suits(weight.shape, layers[0][1].products, weight.device)
+        classes, depth = [int(arguments.constant(size)) for size in weight.shape]
+        is_hidden = backend.accumulate.suits(classes, depth, layers[0][1].products, weight.device)
         enough = _ENOUGH_TO_HIDE * (2 if has_formula else 1)  # whose small kernels each chunk launches again
         rows = max(rows, min(of_weight // of_logits, enough if is_hidden else _MOST_ROWS))
     rows = min(rows, _MOST_ROWS)
-    rows = rows // 512 * 512 or rows // 256 * 256 or max(rows, 1)  # whole tiles of a matrix product
+    rows = rows // (2 * TILE) * (2 * TILE) or rows // TILE * TILE or max(rows, 1)
     saved_bytes = weight.numel() * layers[0][0].accum_dtype.itemsize - of_weight + 2 * rows * of_hidden
-    return Sizes(rows, (rows + max(saved_bytes, 0) // of_logits) * has_own_accumulator, width)
+    return Sizes(rows, rows + max(saved_bytes, 0) // of_logits if has_own_accumulator else 0, width)
 
 
 def dense_chunks(layer: LinearLogits, placement: Placement) -> Iterator[torch.Tensor]:

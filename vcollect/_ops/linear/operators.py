@@ -34,9 +34,11 @@ def forward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params)
     return dict(zip(loop.forward_types(call, plan, inputs, params), results, strict=True))
 
 
-def backward(call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params) -> list[torch.Tensor]:
+def backward(
+    call: Call, plan: ChunkPlan, inputs: Inputs, params: backend.Params, may_overwrite: bool
+) -> list[torch.Tensor]:
     if not torch.compiler.is_compiling():
-        return late.backward(call, plan, inputs, params, _tracing.is_last_backward())
+        return late.backward(call, plan, inputs, params, may_overwrite)
     return list(torch.ops.vcollect.linear_backward(*_encode(call, plan, inputs, params)))
 
 

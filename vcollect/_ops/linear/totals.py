@@ -6,14 +6,13 @@ import torch
 
 from vcollect import _backend as backend
 from vcollect._ops.linear import unscaled
-from vcollect._ops.linear.chunks import Chunk, Inputs, Selection
+from vcollect._ops.linear.chunks import Inputs, Selection
 from vcollect._ops.linear.plan import ChunkPlan
-from vcollect._ops.linear.rows import run_of
+from vcollect._ops.linear.rows import Rows, run_of
+from vcollect._ops.products import TILE
 
-_FEWEST_TO_HALVE = (
-    1 << 28
-)  # elements; a smaller weight's gradient fits into the memory that the last chunk frees
-_TILE = 256
+# The gradient of a weight with fewer elements fits into the memory that the last chunk frees.
+_FEWEST_TO_HALVE = 1 << 28
 
 
 def sum_dtype(plan: ChunkPlan, index: int) -> torch.dtype:
@@ -48,7 +47,7 @@ class Totals:
         has_all_rows: bool = False,
         may_halve: bool = False,
     ) -> None:
-        """Unless the upstream gradient `is_final`, they are `unscaled`. Each chunk may `have_all_rows`."""
+        """Unless the upstream gradient `is_final`, they are `unscaled`. `has_all_rows` is about a chunk."""
         self._plan, self._inputs, self.selection, self._width = plan, inputs, selection, width
         self._is_final, self.has_all_rows, self._may_halve = is_final, has_all_rows, may_halve
         self._tensors: dict[int, list[torch.Tensor]] = {}
@@ -75,17 +74,17 @@ class Totals:
             start += len(total)
         return parts
 
-    def store_hidden(self, index: int, chunk: Chunk, sums: torch.Tensor) -> None:
-        dtype, is_run = self.dtype(index), isinstance(chunk.rows, slice)
+    def store_hidden(self, index: int, rows: Rows, sums: torch.Tensor) -> None:
+        dtype, is_run = self.dtype(index), isinstance(rows, slice)
         if not self._is_final and is_packed(self._plan, index, self._inputs[index]):
-            packed = self.of_rows(index)[chunk.rows] if is_run else torch.empty_like(sums, dtype=dtype)
+            packed = self.of_rows(index)[rows] if is_run else torch.empty_like(sums, dtype=dtype)
             self._scales.append(unscaled.pack(sums, packed))
             if not is_run:
-                self.of_rows(index)[chunk.rows] = packed
+                self.of_rows(index)[rows] = packed
         elif is_run and len(sums) == self.selection.size:
             self._tensors[index] = [sums.to(dtype)]
         else:
-            self.of_rows(index)[chunk.rows] = sums if is_run else sums.to(dtype)
+            self.of_rows(index)[rows] = sums if is_run else sums.to(dtype)
 
     def dtype(self, index: int) -> torch.dtype:
         x, plan = self._inputs[index], self._plan
@@ -115,7 +114,7 @@ class Totals:
             and x.numel() >= _FEWEST_TO_HALVE
             and dtype.itemsize == 2 * x.itemsize
         ):
-            first = min(-(-len(x) // (2 * _TILE)) * _TILE, len(x))
+            first = min(-(-len(x) // (2 * TILE)) * TILE, len(x))
         totals = []
         for start, stop in [(0, first), *[(first, len(x))] * (first < len(x))]:
             totals.append(x.new_empty((stop - start, *x.shape[1:]), dtype=dtype))

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from vcollect import _backend as backend
-from vcollect._tracing import is_last_backward
 
 _LARGEST_PACKED = 2.0**15
 _FIRST_RUN = 16  # which share of the first half goes through a copy
@@ -39,32 +38,32 @@ def pack(rows: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
 
 
 def scaled(
-    total: torch.Tensor, scales: Any, rest: Any, factor: torch.Tensor, dtype: torch.dtype
+    total: torch.Tensor, scales: Any, rest: Any, factor: torch.Tensor, dtype: torch.dtype, may_overwrite: bool
 ) -> torch.Tensor:
     """The gradient in `dtype`, from its `parts`, in one pass. The factor is 0-d, or one a row.
 
-    The last backward writes it over the total, if it fits.
+    If it `may_overwrite` the total, and fits there, it does.
     """
     factor = (factor if scales is None else factor * scales).to(backend.state_dtype(total.dtype))
     if rest is not None:
-        return _from_halves(total.contiguous(), rest.contiguous(), factor, dtype)
+        return _from_halves(total.contiguous(), rest.contiguous(), factor, dtype, may_overwrite)
     flat = total.reshape(-1) if factor.ndim == 0 else total
-    in_place = total.itemsize == dtype.itemsize and is_last_backward()
+    in_place = total.itemsize == dtype.itemsize and may_overwrite
     request = backend.Map("scale.forward", (flat.ndim - 1,), (dtype,), overwrite=in_place)
     return backend.run(request, (flat,), {"factor": factor})[0].view(total.shape)
 
 
 def _from_halves(
-    first: torch.Tensor, second: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype
+    first: torch.Tensor, second: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype, may_overwrite: bool
 ) -> torch.Tensor:
     shape, sums, size = (len(first) + len(second), first.shape[1]), first.view(-1), first.numel()
-    if is_last_backward():
+    if may_overwrite:
         # An element moves to half its address. So a run that ends at twice its start does not overlap itself.
         result, done = (
             sums.view(dtype)[: size + second.numel()],
             min(-(-size // (64 * _FIRST_RUN)) * 64, size),
         )
-        result[:done] = scaled(sums[:done], None, None, factor, dtype)
+        result[:done] = scaled(sums[:done], None, None, factor, dtype, False)
         while done < size:
             run = slice(done, done := min(2 * done, size))
             _scale_into(sums[run], factor, result[run])

@@ -8,7 +8,7 @@ from vcollect._backend.native.cuda import product_tiles as tiles
 from vcollect._backend.native.cuda import unplanned
 from vcollect._backend.passes import TYPE_NAMES
 from vcollect._build import Unit
-from vcollect._tracing import needs_dispatcher
+from vcollect._tracing import needs_dispatcher, run_while_compiling
 
 _STEP_COLUMNS = 32
 _FEWEST_ELEMENTS = 1 << 25  # a smaller total has too few tiles to even out the blocks' work
@@ -18,12 +18,13 @@ def all_units() -> list[Unit]:
     return [_kernel(dtype).unit() for dtype in tiles.OPERAND_DTYPES]
 
 
-def suits(shape: torch.Size, dtype: torch.dtype | None, device: torch.device) -> bool:
+@run_while_compiling
+def suits(rows: int, columns: int, dtype: torch.dtype | None, device: torch.device) -> bool:
     """Whether it is the faster way to a total of that shape, from operands of that dtype."""
     # The last tile of a row is whole or half as wide, and whatever it has beyond the row is wasted.
-    wasted = -shape[1] % (tiles.constant("kTileColumns") // 2)
-    fits = not shape[1] % _STEP_COLUMNS and 32 * wasted <= shape[1]
-    is_large = shape[0] * shape[1] >= _FEWEST_ELEMENTS
+    wasted = -columns % (tiles.constant("kTileColumns") // 2)
+    fits = not columns % _STEP_COLUMNS and 32 * wasted <= columns
+    is_large = rows * columns >= _FEWEST_ELEMENTS
     return dtype in tiles.OPERAND_DTYPES and tiles.runs_on(device) and fits and is_large
 
 
@@ -35,7 +36,11 @@ def add(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, first: 
     dtype, device = left.dtype, total.device
     if total.dtype is not torch.float32 or needs_dispatcher((total, left, right)):
         return False
-    if not (suits(total.shape, dtype, device) and tiles.is_operand(left) and tiles.is_operand(right)):
+    if not (
+        suits(len(total), total.shape[1], dtype, device)
+        and tiles.is_operand(left)
+        and tiles.is_operand(right)
+    ):
         return False
     loaded = plans.find_or_make(
         (add, dtype, device, switches()), lambda: unplanned.load(_kernel(dtype), device)

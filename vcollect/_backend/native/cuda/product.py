@@ -25,12 +25,10 @@ LOSSES = ("cross_entropy", "logit_stats")
 NOTHING, LOGITS, WEIGHTS, GRADIENT = "Nothing", "Logits", "Weights", "Gradient"
 
 _HEADER = "cuda/product.cuh"
-_VECTOR = 8  # the kernels of `folded` take so many elements of a row at once
 # A row gets a state for each part of its classes. Small parts even out the blocks' work, and large ones save
 # memory. The parts depend on the classes alone, and so do a row's bits.
 _USUAL_PARTS, _MOST_TILES_PER_PART = 256, 4
 
-Factors = folded.Factors
 _constant = functools.partial(structs.constant, _HEADER)
 
 
@@ -83,7 +81,7 @@ def find(
     if (
         needs_dispatcher((*layer, *params.values()))
         or not tiles.is_operand(weight)
-        or weight.shape[1] % _VECTOR
+        or weight.shape[1] % tiles.VECTOR
     ):
         return None
     if not 0 < layer.hidden.numel() // weight.shape[1] < tiles.MOST_SIZE:

@@ -14,7 +14,8 @@ OPERAND_DTYPES = (torch.bfloat16, torch.float16)
 MOST_SIZE = 1 << 30
 """The kernels count rows, columns and tasks in an int."""
 
-_VECTOR = 8  # elements in 16 bytes
+VECTOR = 8
+"""Elements in 16 bytes."""
 
 constant = functools.partial(structs.constant, "cuda/product_tiles.cuh")
 
@@ -26,7 +27,7 @@ def kernel(name: str, header: str, call: str, arguments: str, **more: Any) -> un
 
 def runs_on(device: torch.device) -> bool:
     is_native = device.type == "cuda" and selection.is_native(device, selection.setting())
-    return is_native and _properties(device.index)[0] == CAPABILITY
+    return is_native and properties(device.index)[0] == CAPABILITY
 
 
 def grid(
@@ -34,7 +35,7 @@ def grid(
 ) -> tuple[int, tuple[int, ...]]:
     """The number of blocks, and the fields of a `ProductShape`."""
     heights, tiles = -(-rows // (2 * constant("kTileRows"))), -(-columns // constant("kTileColumns"))
-    pairs = min(_properties(device)[1] // 2, heights * -(-tiles // tiles_per_part))
+    pairs = min(properties(device)[1] // 2, heights * -(-tiles // tiles_per_part))
     return 2 * pairs, (rows, columns, depth, tiles_per_part, tiles // tiles_per_part, heights)
 
 
@@ -46,12 +47,14 @@ def tensor_map(x: torch.Tensor, tile_rows: int) -> bytes:
 def is_operand(x: torch.Tensor) -> bool:
     """Whether a matrix is not empty, and the tensor memory accelerator can read its rows."""
     (rows, columns), (row_stride, step), address = x.shape, x.stride(), memory.address(x) or 0
-    is_aligned = address > 0 and not address % 16 and not row_stride % _VECTOR
+    is_aligned = address > 0 and not address % 16 and not row_stride % VECTOR
     return is_aligned and step == 1 and 0 < rows < MOST_SIZE and 0 < columns <= min(row_stride, MOST_SIZE)
 
 
 @functools.cache
-def _properties(device: int) -> tuple[tuple[int, int], int]:
-    """The compute capability, and the number of multiprocessors."""
+def properties(device: int) -> tuple[tuple[int, int], int]:
+    """The compute capability, and the number of multiprocessors. A fake tensor's device may have none."""
+    if device >= torch.cuda.device_count():
+        return (0, 0), 0
     found = torch.cuda.get_device_properties(device)
     return (found.major, found.minor), found.multi_processor_count
