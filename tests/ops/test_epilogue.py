@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 import vcollect as vc
 from vcollect._backend import accumulate
-from vcollect._ops.linear import blocks, chunks, epilogue, gradients, totals
+from vcollect._ops.linear import blocks, chunks, epilogue, gradients, small, totals
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +24,7 @@ def only_in_the_epilogue(native_only, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs compute capability 9.0")
     monkeypatch.setattr(chunks, "linear", lambda *_: pytest.fail("torch formed the logits"))
+    monkeypatch.setattr(small, "_MOST_LOGITS", {})
 
 
 @pytest.fixture(params=["logits", "weights"])
@@ -231,7 +232,7 @@ def test_with_no_product_by_cublas(stored, monkeypatch, chunk_size):
             return function(*[x.cpu() for x in args]).cuda()
 
     def add_product(total, a, b, *, first):
-        total.copy_(a.cpu().float() @ b.cpu().float() + (0 if first else total.cpu()))
+        total.copy_(torch.mm(a.cpu().float(), b.cpu().float()) + (0 if first else total.cpu()))
 
     monkeypatch.setattr(gradients, "add_product", add_product)
     monkeypatch.setattr(accumulate, "_FEWEST_ELEMENTS", 0)

@@ -11,6 +11,7 @@ from vcollect._ops.autograd import apply
 from vcollect._ops.dtensor_logits import has_dtensor, split_logits
 from vcollect._ops.linear import function as linear
 from vcollect._ops.linear import plan as linear_plan
+from vcollect._ops.linear import small
 from vcollect._ops.linear.logits import LinearLogits, Logits, data_of
 from vcollect._ops.losses import Denominator, Formula, Loss, row_arguments
 from vcollect._ops.losses import formula as formulas
@@ -54,6 +55,7 @@ def compute(
             like = data_of(logits[logit_names.index(min(logit_names))])  # the student's
     mesh, placement = UNSPLIT if sharding is None else resolve(sharding)
     as_tensor = number = None
+    own_options = options
     if denominator is not None:
         denominator = row_arguments.as_number_if_possible(denominator, like)
         as_tensor, number = row_arguments.for_plan(denominator)
@@ -66,10 +68,15 @@ def compute(
 
     if sharding is None and formula is None:
         plan = planning.find(make, tensors, options)
+        if is_linear and name == "cross_entropy" and labels is not None and small.suits(plan, logits[0]):
+            labels = labels.clone()  # whose memory the caller of a reduced loss may use again at once
+            dense = (small.logits_of(logits[0], labels, plan.loss.params["ignore_index"]),)
+            more: dict[str, Any] = {"labels": labels, "reduction": reduction, "denominator": denominator}
+            return compute(name, describe, own_options, dense, logit_names, **more)
     else:
         named = by_name(logits, logit_names)
         find = functools.partial(_find_and_check, make, tensors, options, formula, like, labels)
-        more: dict[str, Any] = {
+        more = {
             "named": named,
             "labels": labels,
             "mask": mask,

@@ -43,17 +43,21 @@ def autocast_dtype(hidden: object) -> torch.dtype | None:
 def check_layer(name: str, layer: LinearLogits) -> Dtypes:
     """`name` is that of the argument."""
     dtype = _check_tensors(prefix_of(name), layer)
+    check_options(layer, [dtype])
+    return Dtypes(dtype, dtype if layer.round_logits else backend.state_dtype(dtype))
+
+
+def check_options(layer: LinearLogits, products: Sequence[torch.dtype] = arguments.FLOAT_DTYPES) -> None:
+    """`products` are the dtypes that the products may have."""
     for option in ("round_logits", "skip_ignored", "reduce_hidden_grad"):
         arguments.flag(option, getattr(layer, option))
     for option, value in (("scale", layer.scale), ("softcap", 1 if layer.softcap is None else layer.softcap)):
         arguments.number(option, value, "a positive number, from 1e-15 to 1e15", lambda x: 1e-15 <= x <= 1e15)
-    if layer.accum_dtype is not torch.float32 and layer.accum_dtype is not dtype:
-        raise ValueError(
-            f"accum_dtype is {layer.accum_dtype}; expected torch.float32, or {dtype} as the products have"
-        )
+    if layer.accum_dtype is not torch.float32 and layer.accum_dtype not in products:
+        own = f"{products[0]} as the products have" if len(products) == 1 else "the dtype of the products"
+        raise ValueError(f"accum_dtype is {layer.accum_dtype}; expected torch.float32, or {own}")
     if layer.chunk_size is not None and arguments.integer("chunk_size", layer.chunk_size) < 1:
         raise ValueError(f"chunk_size is {layer.chunk_size}; expected at least 1")
-    return Dtypes(dtype, dtype if layer.round_logits else backend.state_dtype(dtype))
 
 
 def _check_tensors(prefix: str, layer: LinearLogits) -> torch.dtype:
