@@ -21,7 +21,7 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 
 import vcollect as vc
 
-FOLDER, PAGE = Path(sys.argv[1]), code_of("migrating.md")
+FOLDER, PAGE = Path(sys.argv[1]), code_of("megatron.md")
 torch.manual_seed(0)
 TOKENS, LABELS = torch.randint(12, (2, 3, 5))
 LOGITS, UPSTREAM = torch.randn(3, 5, 12), torch.randn(3, 5)
@@ -61,7 +61,7 @@ def step(model, in_float64=False):
 def run_models():
     plain, wrapped, fused = gpt(), gpt(), gpt(cross_entropy_loss_fusion=True)
     for model in (plain, torch.nn.Sequential(wrapped), fused):
-        PAGE.switch_megatron_loss(model)
+        PAGE.use_vcollect(model)
     results = {"plain": step(plain), "wrapped": step(wrapped), "fused": step(fused)}
     with mock.patch.object(
         tensor_parallel, "vocab_parallel_cross_entropy", PAGE.vocab_parallel_cross_entropy
@@ -99,7 +99,7 @@ def run_verl(package):
     theirs = runpy.run_path(str(file))["vocab_parallel_entropy"]
 
     def ours(logits):
-        return PAGE.vocab_parallel_entropy(logits, dist.group.WORLD)
+        return code_of("migrating.md").vocab_parallel_entropy(logits, dist.group.WORLD)
 
     masked = LOGITS.index_fill(-1, torch.tensor(3), -torch.inf)
     return {

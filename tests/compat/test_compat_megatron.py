@@ -9,7 +9,7 @@ import torch.distributed as dist
 from harness import DTYPES, NAN, Draw, assert_gradient, assert_value, counting_collectives, exact, on_ranks
 
 import vcollect as vc
-from vcollect.compat.megatron import vocab_parallel_cross_entropy
+from vcollect.compat.megatron import patch, unpatch, vocab_parallel_cross_entropy
 
 STATE = "megatron.core.parallel_state"
 
@@ -128,6 +128,16 @@ def test_it_says_so_if_megatron_is_not_initialised(monkeypatch):
     use_megatron(monkeypatch, lambda: None)
     with pytest.raises(ValueError, match=r"tp_group is None.*not initialised"):
         vocab_parallel_cross_entropy(torch.zeros(2, 4), torch.arange(2))
+
+
+@pytest.mark.parametrize("function", [patch, unpatch])
+def test_what_is_not_megatrons_model_is_named(function):
+    for model in (torch.nn.Linear(1, 1), [torch.nn.Linear(1, 1)]):
+        with pytest.raises(ValueError, match="Linear, which holds no GPTModel"):
+            function(model)
+    for model in (None, [], ["gpt"]):
+        with pytest.raises(TypeError, match="expected a module, or a list"):
+            function(model)
 
 
 def test_it_does_not_import_an_installed_megatron(tmp_path):

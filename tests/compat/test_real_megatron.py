@@ -8,6 +8,7 @@ from harness import assert_value
 from libraries import require
 from other_libraries import results_of
 
+from vcollect._ops.linear.function import _PerRowOutputs
 from vcollect._ops.losses.function import LossFunction
 
 
@@ -21,6 +22,7 @@ def whose_loss(step):
     owners = {
         "_VocabParallelCrossEntropyBackward": "megatron",
         f"{LossFunction.__name__}Backward": "vcollect",
+        f"{_PerRowOutputs.__name__}Backward": "vcollect, fused",
     }
     return [owner for function, owner in owners.items() if function in step["functions"]]
 
@@ -30,14 +32,14 @@ def assert_same(actual, expected, names=("value", "gradient")):
         assert_value(actual[name], expected[name].double())
 
 
-def test_a_switched_model_runs_only_vcollects_loss_and_gets_the_same_results(ranks):
+def test_a_patched_model_runs_only_vcollects_loss_and_gets_the_same_results(ranks):
     for steps in (rank["models"] for rank in ranks):
         assert whose_loss(steps["stock"]) == ["megatron"]
-        for switched in (steps["plain"], steps["wrapped"], steps["fused"]):
-            assert whose_loss(switched) == ["vcollect"]
-            assert switched["loss"].is_contiguous()  # Megatron's training scripts take a flat view of it
+        for patched in (steps["plain"], steps["wrapped"], steps["fused"]):
+            assert whose_loss(patched) == ["vcollect, fused"]
+            assert patched["loss"].is_contiguous()  # Megatron's training scripts take a flat view of it
             for reference in (steps["stock"], steps["float64"]):
-                assert_same(switched, reference, ("loss", "gradients"))
+                assert_same(patched, reference, ("loss", "gradients"))
 
 
 def test_assigning_to_megatrons_function_switches_only_older_versions(ranks):
