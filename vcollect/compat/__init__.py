@@ -1,5 +1,5 @@
-"""Functions with the signatures and conventions of other libraries. None needs that library installed."""
+"""Drop-ins for other libraries. Each imports its library only when it is called."""
 
-from vcollect.compat import megatron
+from vcollect.compat import megatron, transformers
 
-__all__ = ["megatron"]
+__all__ = ["megatron", "transformers"]

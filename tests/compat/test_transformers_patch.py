@@ -1,0 +1,309 @@
+"""`vc.compat.transformers.patch` on one process, beside the stock model."""
+
+import copy
+import importlib
+import importlib.metadata
+import inspect
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from libraries import require
+from test_linear_logits import products
+
+import vcollect as vc
+from vcollect.compat.transformers import patch, unpatch
+
+pytestmark = [pytest.mark.libraries, pytest.mark.usefixtures("native_only")]
+
+LLAMA, GEMMA = "LlamaForCausalLM", "Gemma2ForCausalLM"
+
+
+@pytest.fixture
+def tiny():
+    require("transformers")
+    return importlib.import_module("tiny_models")
+
+
+@pytest.fixture
+def pair(tiny):
+    """Makes a patched model and its stock twin."""
+
+    def make(name=LLAMA, device="cpu", prepare=lambda model: model, options=(), **settings):
+        models = [tiny.build(name, **settings).to(device) for _ in range(2)]
+        assert patch(models[0], **dict(options)) is models[0]
+        return [torch.manual_seed(2) and prepare(model) for model in models]
+
+    return make
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 5}, {"skip_ignored": False, "round_logits": False}])
+@pytest.mark.parametrize("name", [LLAMA, GEMMA, "PhiForCausalLM", "MixtralForCausalLM"])
+def test_the_gradients_are_those_of_float64(tiny, pair, device, name, options):
+    patched, stock = pair(name, device, options=options, experts_implementation="eager")
+    for model in (patched, stock):
+        if model.lm_head.bias is not None:
+            model.lm_head.bias.detach().copy_(torch.linspace(-2, 2, tiny.CLASSES))
+    tiny.assert_fused_like(patched, stock.double(), **tiny.batch(device=device))
+
+
+def test_shift_labels_a_packed_batch_and_kept_logits(tiny, pair):
+    models, batch = pair(), tiny.batch(rows=1)
+    shifted = batch["input_ids"].roll(3).masked_fill(torch.arange(tiny.LENGTH) % 4 == 3, -100)
+    positions = torch.arange(tiny.LENGTH)[None] % 4
+    tiny.assert_fused_like(*models, **batch, shift_labels=shifted, position_ids=positions, num_items_in_batch=7)
+    tiny.assert_fused_like(*models, **batch, shift_labels=shifted[:, -5:], logits_to_keep=5)
+    tiny.assert_fused_like(*models, **batch | {"labels": batch["input_ids"] % 5}, ignore_index=2)
+
+
+def test_a_z_loss_and_unused_classes(tiny, pair):
+    tiny.assert_fused_like(*pair("BambaForCausalLM", z_loss_coefficient=0.5), **tiny.batch())
+    if "InklingForCausalLM" in tiny.MODELS:
+        batch = {name: x.clamp(max=59) for name, x in tiny.batch().items()}
+        tiny.assert_fused_like(*pair("InklingForCausalLM", unpadded_vocab_size=60), **batch)
+
+
+def test_a_loss_function_of_the_users_own(tiny, pair):
+    def own(logits, labels, **_):
+        kept = labels[:, 1:] != -100
+        rows = (2 * logits[..., :-1, :].to(torch.float32))[kept].reshape(int(kept.sum()), -1)
+        return F.cross_entropy(rows, labels[:, 1:][kept], reduction="none", label_smoothing=0.2).square().mean()
+
+    models = pair()
+    for model in models:
+        model.loss_function = own
+    tiny.assert_fused_like(*models, **tiny.batch())
+
+
+def test_with_no_token_that_counts_the_mean_is_nan_and_the_gradient_zero(tiny, pair):
+    batch = tiny.batch()
+    for model in pair():
+        outputs, gradients = tiny.step(model, **batch | {"labels": torch.full_like(batch["labels"], -100)})
+        assert outputs.loss.isnan()
+        assert len(gradients) == len([*model.parameters()])
+        assert not any(x.any() for x in gradients.values())
+
+
+def test_labels_by_position_and_results_as_a_tuple(tiny, pair):
+    (patched, stock), batch = pair(), tiny.batch()
+    arguments = inspect.signature(stock.forward).bind(**batch)
+    arguments.apply_defaults()
+    found, wanted = (model(*arguments.args, return_dict=False) for model in (patched, stock))
+    assert found[1:] == (None,)
+    torch.testing.assert_close(found[0], wanted[0])
+    assert inspect.signature(patched.forward) == inspect.signature(stock.forward)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(tiny, pair, reentrant):
+    models = pair(GEMMA)
+    models[0].gradient_checkpointing_enable({"use_reentrant": reentrant})
+    tiny.assert_fused_like(*models, **tiny.batch())
+
+
+@pytest.mark.parametrize("name", [LLAMA, GEMMA, "BartForCausalLM"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bf16_is_as_close_to_float64_as_the_stock_model(tiny, pair, device, name, autocast):
+    settings = {"dropout": 0.0} if name == "BartForCausalLM" else {}
+    models = pair(name, device, lambda model: model if autocast else model.bfloat16(), **settings)
+    batch = tiny.batch(rows=4, device=device)
+    exact, exact_gradients = tiny.step(copy.deepcopy(models[1]).double(), **batch)
+    errors, losses = [], []
+    for model in models:
+        model.forward = torch.autocast(device, torch.bfloat16, enabled=autocast)(model.forward)
+        outputs, gradients = tiny.step(model, **batch)
+        assert (outputs.logits is None) == (model is models[0])
+        errors.append(torch.stack([(gradients[name] - x).norm() for name, x in exact_gradients.items()]).norm())
+        losses.append(outputs.loss)
+    assert errors[0] < 1.1 * errors[1]
+    assert losses[0].dtype == losses[1].dtype
+    assert losses[0].item() == pytest.approx(exact.loss.item(), rel=2**-7)
+
+
+@pytest.mark.parametrize("name", [LLAMA, GEMMA, "BartForCausalLM"])
+def test_it_compiles_into_one_graph(tiny, pair, device, name):
+    patched, stock = pair(name, device, **{"dropout": 0.0} if name == "BartForCausalLM" else {})
+    torch._dynamo.reset()
+    # Bart draws a number to decide whether to drop a layer, which breaks the stock model's graph too.
+    patched.compile(backend="aot_eager", fullgraph=name != "BartForCausalLM")
+    for seed in (0, 1):
+        tiny.assert_fused_like(patched, stock, **tiny.batch(seed=seed, device=device))
+    assert "forward" not in vars(patched.lm_head)
+    assert patched.eval()(**tiny.batch(device=device)).logits is not None
+
+
+def lora(**settings):
+    require("peft")
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    return lambda model: peft.get_peft_model(model, config)
+
+
+def head_products(model, batch):
+    """How many products of all the tokens with the output layer a step takes."""
+    hidden = torch.empty(*batch["input_ids"].shape, model.config.hidden_size)
+    return products(lambda: model(**batch).loss, vc.LinearLogits(hidden, model.get_output_embeddings().weight))
+
+
+@pytest.mark.parametrize("saved", [None, ["lm_head"]])
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_lora(tiny, pair, saved, patched_first):
+    patched, stock = pair(prepare=lora(target_modules=["q_proj", "up_proj"], modules_to_save=saved))
+    if not patched_first:
+        assert patch(unpatch(patched)) is patched
+    tiny.assert_fused_like(patched, stock, **tiny.batch())
+    with patched.disable_adapter(), stock.disable_adapter(), torch.no_grad():
+        torch.testing.assert_close(patched(**tiny.batch()).loss, stock(**tiny.batch()).loss)
+
+
+def test_ignored_rows_are_skipped_and_a_frozen_layer_costs_two_products(tiny, pair):
+    batch = tiny.batch()
+    share = (batch["labels"][:, 1:] != -100).sum().item() / batch["labels"].numel()
+    for prepare, count in ((lambda model: model, 3), (lora(target_modules=["q_proj"]), 2)):
+        found, stock = (head_products(model, batch) for model in pair(prepare=prepare))
+        assert found - stock == pytest.approx(count * (share - 1))
+
+
+def test_an_adapter_on_the_output_layer_is_refused(tiny, pair):
+    patched, stock = pair(prepare=lora(target_modules=["lm_head"]))
+    with pytest.raises(NotImplementedError, match=r"LlamaForCausalLM: it has an adapter"):
+        patch(stock)
+    assert stock(**tiny.batch()).logits is not None
+    with pytest.raises(NotImplementedError, match="it has an adapter"):
+        patched(**tiny.batch())
+
+
+def test_any_other_call_is_the_stock_models(tiny, pair, tmp_path):
+    (patched, stock), batch = pair(GEMMA), tiny.batch()
+    assert torch.equal(patched(batch["input_ids"]).logits, stock(batch["input_ids"]).logits)
+    found, wanted = (model.eval()(**batch) for model in (patched, stock))
+    assert all(torch.equal(found[name], wanted[name]) for name in ("loss", "logits"))
+    assert torch.equal(*[model.generate(batch["input_ids"], max_new_tokens=3) for model in (patched, stock)])
+    files = []
+    for model in (patched, stock):
+        model.save_pretrained(folder := tmp_path / str(len(files)))
+        files.append({file.name: file.read_bytes() for file in folder.iterdir()})
+    assert files[0] == files[1]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_patched_and_has_weights_of_its_own(tiny, pair, duplicate):
+    patched, stock = pair()
+    twin = duplicate(patched)
+    for weight in patched.parameters():
+        weight.detach().zero_()
+    tiny.assert_fused_like(twin, stock, **tiny.batch())
+    assert all(weight.grad is None for weight in patched.parameters())
+    assert unpatch(twin)(**tiny.batch()).logits is not None
+    assert patched(**tiny.batch()).logits is None
+
+
+def test_what_a_stored_model_holds_of_vcollect_stays_as_it_was_released(tiny, pair):
+    patched, stock = pair()
+    added = {name: x for name, x in vars(patched).items() if name not in vars(stock)}
+    method = added.pop("forward")
+    named = type(method), type(method.__func__), added.pop("_replicate_for_data_parallel")
+    assert [f"{x.__module__}.{x.__name__}" for x in named] == [
+        f"vcollect.compat._transformers.forward.{name}" for name in ("Method", "FusedForward", "refuse_replicas")
+    ]
+    assert vars(method).keys() == {"__func__", "__self__"}
+    assert method.__func__.__reduce__()[1] == (type(stock), None)
+    assert added == {"_vcollect_options": {"skip_ignored": True}}
+
+
+def test_patching_twice_is_patching_once_and_unpatch_leaves_no_trace(tiny, pair):
+    patched, stock = pair()
+    tiny.assert_fused_like(patch(patched, chunk_size=3), stock, **tiny.batch())
+    assert unpatch(unpatch(patched)) is patched
+    for ours, theirs in zip(patched.modules(), stock.modules(), strict=True):
+        assert vars(ours).keys() == vars(theirs).keys()
+
+
+def test_among_accelerates_wrappers_in_either_order(tiny, pair):
+    require("accelerate")
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    patched, stock = pair()
+    for module in (patched, patched.lm_head):
+        add_hook_to_module(module, AlignDevicesHook("cpu", io_same_device=True))
+    tiny.assert_fused_like(patched, stock, **tiny.batch())
+    assert unpatch(patched)(**tiny.batch()).logits is not None
+    tiny.assert_fused_like(patch(patched), stock, **tiny.batch())
+
+
+def test_resizing_the_vocabulary_afterwards(tiny, pair):
+    def resized(model):
+        model.resize_token_embeddings(80, mean_resizing=False)
+        return model
+
+    tiny.assert_fused_like(*pair(prepare=resized), **tiny.batch())
+
+
+def in_place(logits):
+    logits *= 2
+
+
+@pytest.mark.parametrize(
+    ("hook", "reason"),
+    [
+        (lambda x: x + 1, r"applies \+"),
+        (lambda x: torch.ones(1) * x, "applies mul"),
+        (lambda x: -2 * x, "not a positive number"),
+        (lambda x: x * torch.ones(()), "not a positive number"),
+        (lambda x: x.clamp(max=1), "applies clamp"),
+        (lambda x: torch.cat([x]), "applies cat"),
+        (lambda x: x.tanh().tanh(), "a second tanh"),
+        (lambda x: x.half(), "applies half"),
+        (lambda x: x.to(torch.bfloat16), "a cast to torch.bfloat16"),
+        (lambda x: x.view(-1, 1), "a view of shape"),
+        (lambda x: x[..., 0], "choice of classes"),
+        (lambda x: x[None], "indexing"),
+        (in_place, "in place"),
+    ],
+)
+def test_an_unknown_operation_on_the_logits_is_refused_and_changes_nothing(tiny, pair, hook, reason):
+    patched, stock = pair()
+    with patched.lm_head.register_forward_hook(lambda _, __, logits: hook(logits)):
+        with pytest.raises(NotImplementedError, match=f"LlamaForCausalLM: .*{reason}"):
+            patched(**tiny.batch())
+        assert "forward" not in vars(patched.lm_head)
+    tiny.assert_fused_like(patched, stock, **tiny.batch())
+
+
+def test_other_ways_to_miss_the_stock_result_are_refused(tiny, pair):
+    model, batch = pair()[0], tiny.batch()
+    with pytest.raises(NotImplementedError, match="DataParallel"):
+        model._replicate_for_data_parallel()  # which is how that class makes its replicas
+    model.loss_function = lambda **_: torch.zeros(())
+    with pytest.raises(NotImplementedError, match="does not compute a loss from its logits"):
+        model(**batch)
+    model.get_output_embeddings = lambda: torch.nn.Linear(1, 1)
+    with pytest.raises(NotImplementedError, match="without calling that layer"):
+        model(**batch)
+    del model.get_output_embeddings
+    model.lm_head.forward = lambda hidden: hidden
+    with pytest.raises(NotImplementedError, match="replaced the layer's forward"):
+        model(**batch)
+
+
+def test_bad_arguments_are_named_and_change_nothing(tiny, monkeypatch):
+    model = tiny.build(LLAMA)
+    before = dict(vars(model))
+    for arguments, options, error, message in [
+        (model, {"softcap": 30.0}, ValueError, "takes no softcap"),
+        (model, {"chunk_size": 0}, ValueError, "chunk_size is 0"),
+        (model, {"skip_ignored": "yes"}, TypeError, "skip_ignored"),
+        (model, {"accum_dtype": "bf16"}, ValueError, "accum_dtype is bf16"),
+        (model.model, {}, NotImplementedError, "LlamaModel: its forward takes no labels"),
+        (model.lm_head, {}, ValueError, "Linear holds 0 models"),
+        (torch.nn.Sequential(model, tiny.build(LLAMA)), {}, ValueError, "holds 2 models"),
+        ("gpt2", {}, TypeError, "model is str"),
+    ]:
+        with pytest.raises(error, match=message):
+            patch(arguments, **options)
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "4.57.0")
+    with pytest.raises(NotImplementedError, match=r"transformers 4\.57\.0"):
+        patch(model)
+    assert vars(model) == before
