@@ -39,7 +39,7 @@ def test_verls_entropy(device):
 
 
 @on_ranks(1, 2)
-def test_verls_entropy_holds_where_the_stand_in_label_is_masked(device):
+def test_verls_entropy_holds_where_a_column_is_masked(device):
     x = shard(torch.tensor([[-INF, 1, 1, 1]], device=device)).requires_grad_()
     entropy = page().vocab_parallel_entropy(x, dist.group.WORLD)
     entropy.backward(torch.ones_like(entropy))
@@ -50,10 +50,57 @@ def test_verls_entropy_holds_where_the_stand_in_label_is_masked(device):
 @on_ranks(2)
 def test_one_call_gives_verls_entropy_and_the_logprobs(device):
     whole, labels = Draw(0, device).normal(2, 6), torch.tensor([4, -100], device=device)
-    stats = vc.token_stats(shard(whole), labels, sharding=vc.Sharding(vocab=dist.group.WORLD))
+    stats = vc.logit_stats(shard(whole), labels, entropy=True, sharding=vc.Sharding(vocab=dist.group.WORLD))
     log_p, kept = whole.double().log_softmax(-1), labels != -100
     assert_value(stats.logprob, log_p[:, 4] * kept)
     assert_value(stats.entropy, -(log_p.exp() * log_p).sum(-1) * kept)
+
+
+@on_ranks(1, 3)
+def test_verls_linear_cross_entropy_leaves_the_hidden_gradient_to_be_summed(device):
+    draw, world = Draw(0, device), dist.group.WORLD
+    wholes, upstream = (draw.normal(2, 3, 8), draw.normal(12, 8) / 2), draw.normal(2, 6)
+    labels = torch.tensor([[3, 11, 0], [7, 7, 2]], device=device)
+    hidden, weight = (x.clone().requires_grad_() for x in (wholes[0], vc.shard(wholes[1], 0, world)))
+    results = torch.stack(page().linear_cross_entropy(hidden, weight, labels, 0.7, "none", world))
+    results.backward(upstream)
+    dist.all_reduce(hidden.grad)
+
+    leaves = [exact(x) for x in wholes]
+    policy = torch.distributions.Categorical(logits=leaves[0] @ leaves[1].T / 0.7)
+    expected = torch.stack([policy.log_prob(labels), policy.entropy()]).flatten(1)
+    expected.backward(upstream.double())
+    assert_value(results, expected)
+    assert_value(hidden.grad, leaves[0].grad)
+    assert_value(weight.grad, vc.shard(leaves[1].grad, 0, world))
+    with pytest.raises(ValueError, match="covers only 'none'"):
+        page().linear_cross_entropy(hidden, weight, labels, 0.7, "mean", world)
+
+
+@on_ranks(1, 3)
+def test_torchtitans_losses(device):
+    draw, world = Draw(0, device), dist.group.WORLD
+    wholes, labels = (
+        (draw.normal(4, 8), draw.normal(11, 8) / 2),
+        torch.tensor([3, -100, 10, 0], device=device),
+    )
+    leaves = [exact(x) for x in wholes]
+    expected = torch.nn.functional.cross_entropy(leaves[0] @ leaves[1].T, labels, reduction="sum") / 9
+    expected.backward()
+
+    size = {"global_vocab_size": 11}
+    for loss_of in (
+        lambda x, w: page().cross_entropy_loss(x @ w.T, labels, **size, tp_group=world) / 9,
+        lambda x, w: -page().compute_logprobs(x @ w.T, labels, **size, vocab_parallel_group=world).sum() / 9,
+        lambda x, w: page().chunked_loss(x, w, labels, 9, **size, tp_group=world),
+    ):
+        hidden, weight = (x.clone().requires_grad_() for x in (wholes[0], vc.shard(wholes[1], 0, world)))
+        loss = loss_of(hidden, weight)
+        loss.backward()
+        dist.all_reduce(hidden.grad)
+        assert_value(loss, expected)
+        assert_value(hidden.grad, leaves[0].grad)
+        assert_value(weight.grad, vc.shard(leaves[1].grad, 0, world))
 
 
 @on_ranks(1, 2, 3)
@@ -95,11 +142,6 @@ def test_the_trainers_loss_is_the_mean_if_the_trainer_gives_no_count(device, bac
     labels = torch.tensor([[1, -100, 4], [0, 2, 3]], device=device)
     loss = page().causal_lm_loss(types.SimpleNamespace(logits=logits), labels)
     assert_value(loss, torch.nn.functional.cross_entropy(logits[:, :-1].double().mT, labels[:, 1:]))
-
-
-def test_switching_a_model_that_is_not_megatrons_raises():
-    with pytest.raises(ValueError, match="none of Megatron's"):
-        page().switch_megatron_loss(torch.nn.Linear(1, 1))
 
 
 def kl(p, q):
