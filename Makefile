@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch
 # Add cuda to compile the GPU kernels under a CPU build of torch: make test EXTRAS=test,examples,dev,cuda
-# Add recipes to test the manual's recipes on the libraries that they are for.
+# Add recipes to test the patches and the manual's recipes on the libraries that they are for.
 EXTRAS ?= test,examples,dev
 ARGS ?=
 
@@ -11,18 +11,22 @@ KERNEL_SOURCES := $(shell find kernels -name '*.h' -o -name '*.cuh' -o -name '*.
 # The stamp is named for the choices above, so that changing one installs again.
 STAMP := .venv/.installed-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
 
-.PHONY: help setup verify test lint format clean
+.PHONY: help setup verify test test-libraries lint format clean
 
 help:  ## list the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 setup: $(STAMP)  ## install vcollect and its tools in .venv
 
 verify: setup  ## check the sharded reductions against one device; ARGS go to `vcollect verify`
 	$(RUN) vcollect verify $(ARGS)
 
-test: setup  ## run the tests; ARGS go to pytest
-	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+test: setup  ## run the tests of vcollect itself; ARGS go to pytest
+	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal -m "not libraries" $(ARGS)
+
+# The tests of one file share a slow run of their library, so they stay in one process.
+test-libraries: setup  ## run the tests that train with other libraries; ARGS go to pytest
+	$(RUN) pytest -n auto --maxprocesses 8 --dist loadfile -m libraries $(ARGS)
 
 lint: setup  ## run ruff on all Python, clang-format on the kernels and mypy on the package
 	$(RUN) ruff check .

@@ -7,7 +7,7 @@ import re
 import sys
 from xml.etree import ElementTree
 
-# What no install can change, and one library that has a step of its own.
+# What no install can change, and the libraries that have a step of their own.
 EXCUSES = (
     "needs a CUDA GPU",
     r"needs \d+ GiB of memory",
@@ -17,7 +17,7 @@ EXCUSES = (
     "only the main thread receives signals",
     "this torch has no",
     "virtual ranks do not compile",  # test_real_ranks.py runs these
-    "needs liger_kernel",  # it needs a CUDA build of torch, so the step `newest` requires it
+    "needs (liger_kernel|triton)",  # these need a CUDA build of torch, so the step `newest` requires them
 )
 
 unexcused = [

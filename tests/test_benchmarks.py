@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from libraries import require
 from real_ranks import ROOT, TESTS, forked_torchrun, run_launcher
 
 import vcollect as vc
@@ -263,3 +264,14 @@ def test_a_llama_is_planned_and_a_trace_is_drawn(monkeypatch, tmp_path):
     record.export_chrome_trace(tmp_path / "trace.json")
     run_script(monkeypatch, BENCHMARKS / "draw_trace.py", tmp_path / "trace.json", tmp_path / "trace.svg")
     assert (tmp_path / "trace.svg").read_text().count(">barrier<") == 3
+
+
+@pytest.mark.libraries
+def test_the_training_step_has_the_stock_loss(monkeypatch, capsys):
+    require("transformers")
+    run_script(monkeypatch, BENCHMARKS / "training_step.py", "--device=cpu", "--no-liger", "--rounds=1")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[:2] for row in rows] == [
+        [share, name] for share in ("0%", "60%") for name in ("stock", "vcollect")
+    ]
+    assert float(rows[1][-1]) == pytest.approx(float(rows[0][-1]), abs=1e-3)

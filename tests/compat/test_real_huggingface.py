@@ -8,6 +8,8 @@ from other_libraries import results_of
 
 import vcollect as vc
 
+pytestmark = pytest.mark.libraries
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -6,6 +6,8 @@ from harness import assert_value
 from libraries import require
 from other_libraries import results_of
 
+pytestmark = pytest.mark.libraries
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

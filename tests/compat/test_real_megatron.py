@@ -11,6 +11,8 @@ from other_libraries import results_of
 from vcollect._ops.linear.function import _PerRowOutputs
 from vcollect._ops.losses.function import LossFunction
 
+pytestmark = pytest.mark.libraries
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -6,6 +6,8 @@ from forked_libraries import results_of
 from harness import assert_gradient, assert_value
 from libraries import require
 
+pytestmark = pytest.mark.libraries
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -52,7 +52,9 @@ def test_shift_labels_a_packed_batch_and_kept_logits(tiny, pair):
     models, batch = pair(), tiny.batch(rows=1)
     shifted = batch["input_ids"].roll(3).masked_fill(torch.arange(tiny.LENGTH) % 4 == 3, -100)
     positions = torch.arange(tiny.LENGTH)[None] % 4
-    tiny.assert_fused_like(*models, **batch, shift_labels=shifted, position_ids=positions, num_items_in_batch=7)
+    tiny.assert_fused_like(
+        *models, **batch, shift_labels=shifted, position_ids=positions, num_items_in_batch=7
+    )
     tiny.assert_fused_like(*models, **batch, shift_labels=shifted[:, -5:], logits_to_keep=5)
     tiny.assert_fused_like(*models, **batch | {"labels": batch["input_ids"] % 5}, ignore_index=2)
 
@@ -68,7 +70,9 @@ def test_a_loss_function_of_the_users_own(tiny, pair):
     def own(logits, labels, **_):
         kept = labels[:, 1:] != -100
         rows = (2 * logits[..., :-1, :].to(torch.float32))[kept].reshape(int(kept.sum()), -1)
-        return F.cross_entropy(rows, labels[:, 1:][kept], reduction="none", label_smoothing=0.2).square().mean()
+        return (
+            F.cross_entropy(rows, labels[:, 1:][kept], reduction="none", label_smoothing=0.2).square().mean()
+        )
 
     models = pair()
     for model in models:
@@ -114,7 +118,9 @@ def test_bf16_is_as_close_to_float64_as_the_stock_model(tiny, pair, device, name
         model.forward = torch.autocast(device, torch.bfloat16, enabled=autocast)(model.forward)
         outputs, gradients = tiny.step(model, **batch)
         assert (outputs.logits is None) == (model is models[0])
-        errors.append(torch.stack([(gradients[name] - x).norm() for name, x in exact_gradients.items()]).norm())
+        errors.append(
+            torch.stack([(gradients[name] - x).norm() for name, x in exact_gradients.items()]).norm()
+        )
         losses.append(outputs.loss)
     assert errors[0] < 1.1 * errors[1]
     assert losses[0].dtype == losses[1].dtype
@@ -144,7 +150,9 @@ def lora(**settings):
 def head_products(model, batch):
     """How many products of all the tokens with the output layer a step takes."""
     hidden = torch.empty(*batch["input_ids"].shape, model.config.hidden_size)
-    return products(lambda: model(**batch).loss, vc.LinearLogits(hidden, model.get_output_embeddings().weight))
+    return products(
+        lambda: model(**batch).loss, vc.LinearLogits(hidden, model.get_output_embeddings().weight)
+    )
 
 
 @pytest.mark.parametrize("saved", [None, ["lm_head"]])
@@ -206,7 +214,8 @@ def test_what_a_stored_model_holds_of_vcollect_stays_as_it_was_released(tiny, pa
     method = added.pop("forward")
     named = type(method), type(method.__func__), added.pop("_replicate_for_data_parallel")
     assert [f"{x.__module__}.{x.__name__}" for x in named] == [
-        f"vcollect.compat._transformers.forward.{name}" for name in ("Method", "FusedForward", "refuse_replicas")
+        f"vcollect.compat._transformers.forward.{name}"
+        for name in ("Method", "FusedForward", "refuse_replicas")
     ]
     assert vars(method).keys() == {"__func__", "__self__"}
     assert method.__func__.__reduce__()[1] == (type(stock), None)

@@ -31,7 +31,9 @@ def assert_same_training(patched, stock, tolerance=1e-4):
     assert set(patched["fused"]) == {True}
     assert set(stock["fused"]) == {False}
     torch.testing.assert_close(patched["losses"], stock["losses"], rtol=tolerance / 10, atol=0)
-    importlib.import_module("tiny_models").assert_same_gradients(patched["updates"], stock["updates"], tolerance)
+    importlib.import_module("tiny_models").assert_same_gradients(
+        patched["updates"], stock["updates"], tolerance
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -44,7 +46,14 @@ def test_ten_steps_of_the_trainer(results, ranks):
 
 def test_fsdp2_wherever_the_output_layer_is(results):
     by_transformers = "LlamaForCausalLM", "Gemma2ForCausalLM"
-    for where in ("in the root", "alone", "with the norm", "with the embedding", "only the head", *by_transformers):
+    for where in (
+        "in the root",
+        "alone",
+        "with the norm",
+        "with the embedding",
+        "only the head",
+        *by_transformers,
+    ):
         for runs in results(f"fsdp/{where}"):
             assert_same_training(*runs)
     for runs in results("fsdp/bf16"):

@@ -24,7 +24,9 @@ SIZES = {
     **_each(32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
     **_each(32, "ffn_hidden_size expert_ffn_hidden_size moe_shared_expert_intermediate_size"),
     **_each(32, "intermediate_size_mlp dense_intermediate_size attention_hidden_size"),
-    **_each(2, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers"),
+    **_each(
+        2, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers"
+    ),
     **_each(
         2,
         "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
@@ -33,7 +35,9 @@ SIZES = {
     **_each(16, "head_dim d_head dim_head v_head_dim global_head_dim kv_channels index_head_dim"),
     **_each(16, "kv_lora_rank q_lora_rank linear_key_head_dim linear_value_head_dim linear_head_dim"),
     **_each(8, "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input"),
-    **_each(4, "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads"),
+    **_each(
+        4, "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads"
+    ),
     **_each(2, "num_experts_per_tok moe_k moe_topk"),
     **_each(1, "n_group topk_group first_k_dense_replace mamba_n_groups n_groups"),
     **_each(16, "mamba_d_head mamba_head_dim mamba_d_state ssm_state_size state_size"),
@@ -55,9 +59,7 @@ _OF_ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input":
 EXCEPTIONS = {
     "big_bird": {"attention_type": "original_full"},
     "blt": {"encoder_hash_byte_group_vocab": 50},
-    "cohere_compass_text": {
-        "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 3, 3]}}
-    },
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 3, 3]}}},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},

@@ -10,6 +10,8 @@ from real_ranks import run_launcher
 
 import vcollect as vc
 
+pytestmark = pytest.mark.libraries
+
 
 def assert_equal(actual, expected, where="results"):
     """A sum over two ranks does not depend on its order, so there is no tolerance."""

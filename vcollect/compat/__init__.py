@@ -1,5 +1,5 @@
 """Drop-ins for other libraries. Each imports its library only when it is called."""
 
-from vcollect.compat import megatron, transformers
+from vcollect.compat import megatron, transformers, trl
 
-__all__ = ["megatron", "transformers"]
+__all__ = ["megatron", "transformers", "trl"]

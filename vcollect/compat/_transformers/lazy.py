@@ -21,7 +21,7 @@ def refuse(model: str, reason: str) -> NoReturn:
 
 
 class Deferred:
-    """What all the `LazyLogits` of one call of a model share. It is no dataclass, since FSDP2 copies those."""
+    """What the `LazyLogits` of one call of a model share. It is no dataclass, since FSDP2 copies those."""
 
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         """`model` is its name, and `options` are for `LinearLogits`."""
