@@ -22,7 +22,7 @@ class GradientWarning(VcollectWarning):
 
 
 class FallbackWarning(VcollectWarning):
-    """The kernels or their cache cannot be used, so vcollect is slower. The results are right."""
+    """The kernels, their cache or a fused layer cannot be used, so vcollect is slower. Results are right."""
 
 
 class ToleranceWarning(VcollectWarning):

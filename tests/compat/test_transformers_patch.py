@@ -5,12 +5,14 @@ import importlib
 import importlib.metadata
 import inspect
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from libraries import require
 from test_linear_logits import products
+from torch.utils.checkpoint import checkpoint
 
 import vcollect as vc
 from vcollect.compat.transformers import patch, unpatch
@@ -139,6 +141,17 @@ def test_it_compiles_into_one_graph(tiny, pair, device, name):
     assert patched.eval()(**tiny.batch(device=device)).logits is not None
 
 
+def test_a_graph_break_does_not_make_each_step_compile_again(tiny, pair):
+    (patched, stock), graphs, counts = pair(), [], []
+    patched.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    torch._dynamo.reset()
+    patched.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(4):
+        tiny.assert_fused_like(patched, stock, **tiny.batch())
+        counts.append(len(graphs))
+    assert counts[-1] == counts[0] > 1
+
+
 def lora(**settings):
     require("peft")
     import peft
@@ -242,6 +255,61 @@ def test_among_accelerates_wrappers_in_either_order(tiny, pair):
     tiny.assert_fused_like(patch(patched), stock, **tiny.batch())
 
 
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_accelerate_unwraps_it(tiny, pair, patched_first):
+    require("accelerate")
+    from accelerate import Accelerator, state
+
+    patched, stock = pair()
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    try:
+        prepared = (
+            accelerator.prepare(patched) if patched_first else patch(accelerator.prepare(unpatch(patched)))
+        )
+        model = accelerator.unwrap_model(prepared, keep_fp32_wrapper=False)
+    finally:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+    outputs = model(**tiny.batch())
+    assert outputs.logits is None
+    assert outputs.loss.item() == pytest.approx(stock(**tiny.batch()).loss.item(), rel=2**-7)
+    if patched_first:
+        assert pickle.loads(pickle.dumps(model))(**tiny.batch()).loss.item() == pytest.approx(
+            outputs.loss.item()
+        )
+    assert unpatch(model)(**tiny.batch()).logits is not None
+
+
+def test_another_thread_gets_logits_during_a_training_step_and_cannot_start_one(tiny, pair):
+    (patched, stock), batch, own = pair(), tiny.batch(), None
+
+    def meanwhile(**arguments):
+        with ThreadPoolExecutor(1) as other:
+            logits = other.submit(patched, batch["input_ids"]).result()["logits"]
+            assert torch.equal(logits, stock(batch["input_ids"]).logits)
+            with pytest.raises(NotImplementedError, match="another thread"):
+                other.submit(patched, **batch).result()
+        return own(**arguments)
+
+    own, patched.loss_function = patched.loss_function, meanwhile
+    tiny.assert_fused_like(patched, stock, **batch)
+
+
+def test_a_parametrisation_runs_once_in_each_step(tiny, pair):
+    def normed(model):
+        torch.nn.utils.parametrizations.spectral_norm(model.lm_head)
+        return model
+
+    tiny.assert_fused_like(*pair(prepare=normed), **tiny.batch())
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_a_hook_on_the_output_layer_is_refused(tiny, pair, kind):
+    model = pair()[0]
+    getattr(model.lm_head, f"register_{kind}")(lambda *_: None)
+    with pytest.raises(NotImplementedError, match="it has a hook"):
+        model(**tiny.batch())
+
+
 def test_resizing_the_vocabulary_afterwards(tiny, pair):
     def resized(model):
         model.resize_token_embeddings(80, mean_resizing=False)
@@ -255,7 +323,7 @@ def in_place(logits):
 
 
 @pytest.mark.parametrize(
-    ("hook", "reason"),
+    ("operation", "reason"),
     [
         (lambda x: x + 1, r"applies \+"),
         (lambda x: torch.ones(1) * x, "applies mul"),
@@ -270,14 +338,18 @@ def in_place(logits):
         (lambda x: x[..., 0], "choice of classes"),
         (lambda x: x[None], "indexing"),
         (in_place, "in place"),
+        (lambda x: x == 0, "a comparison"),
+        (torch.no_grad()(lambda x: x * 2), "no_grad"),
+        (lambda x: checkpoint(lambda x: x.logsumexp(-1), x, use_reentrant=True), "a reentrant checkpoint"),
     ],
 )
-def test_an_unknown_operation_on_the_logits_is_refused_and_changes_nothing(tiny, pair, hook, reason):
+def test_an_unknown_operation_on_the_logits_is_refused_and_changes_nothing(tiny, pair, operation, reason):
     patched, stock = pair()
-    with patched.lm_head.register_forward_hook(lambda _, __, logits: hook(logits)):
-        with pytest.raises(NotImplementedError, match=f"LlamaForCausalLM: .*{reason}"):
-            patched(**tiny.batch())
-        assert "forward" not in vars(patched.lm_head)
+    own, patched.loss_function = patched.loss_function, lambda logits, **_: operation(logits)
+    with pytest.raises(NotImplementedError, match=f"LlamaForCausalLM: .*{reason}"):
+        patched(**tiny.batch())
+    assert "forward" not in vars(patched.lm_head)
+    patched.loss_function = own
     tiny.assert_fused_like(patched, stock, **tiny.batch())
 
 

@@ -58,7 +58,7 @@ def patch(model: Model, **options: Any) -> Model:
     output_layers(inner)
 
     attributes = vars(inner)
-    if not isinstance(attributes.get("forward"), forward.Method):
+    if _outermost_function(attributes) is None:
         function = forward.FusedForward(type(inner), attributes.get("forward"))
         attributes["forward"] = forward.Method(function, inner)
     attributes[forward.OPTIONS] = options
@@ -72,12 +72,17 @@ def unpatch(model: Model) -> Model:
     if attributes.pop(forward.OPTIONS, None) is not None:
         del attributes["_replicate_for_data_parallel"]
     # If another library has wrapped the method since, it stays within that wrapper, and does nothing.
-    if isinstance(method := attributes.get("forward"), forward.Method):
-        if method.__func__.inner is None:
+    if (function := _outermost_function(attributes)) is not None:
+        if function.inner is None:
             del attributes["forward"]
         else:
-            attributes["forward"] = method.__func__.inner
+            attributes["forward"] = function.inner
     return model
+
+
+def _outermost_function(attributes: dict[str, Any]) -> forward.FusedForward | None:
+    function = getattr(attributes.get("forward"), "__func__", None)
+    return function if isinstance(function, forward.FusedForward) else None
 
 
 def _language_model_in(model: torch.nn.Module) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from vcollect.compat._transformers.layer import DeferredForward, output_layers, slot_of
+from vcollect.compat._transformers.layer import is_deferring, output_layers, with_lazy_logits
 from vcollect.compat._transformers.lazy import Deferred, LazyLogits, refuse
 
 OPTIONS = "_vcollect_options"
@@ -21,9 +21,10 @@ class FusedForward:
 
     def __init__(self, kind: Any, inner: Callable[..., Any] | None) -> None:
         """`kind` is the model's class, and `inner` what another library has put in place of its `forward`."""
-        self.kind, self.inner = kind, inner
+        self.kind, self.inner, self.__name__ = kind, inner, "forward"
         self.__signature__ = inspect.signature(kind.forward)  # the Trainer and `generate` read it
         self.labels_at = list(self.__signature__.parameters).index("labels") - 1
+        self._spare: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.kind, self.inner)
@@ -33,21 +34,11 @@ class FusedForward:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if options is None or labels is None or not model.training:
             return self._stock(model, args, kwargs)
+        # The wrapper of an earlier patch may lie within another library's, which lies within this one.
+        if is_deferring(layers := output_layers(model)):
+            return self._stock(model, args, kwargs)
         call = Deferred(type(model).__name__, options)
-        places = [(layer, slot_of(layer)) for layer in output_layers(model)]
-        before = [layer.__dict__.get(slot) for layer, slot in places]
-        del model.__dict__[OPTIONS]  # so that a wrapper of an earlier patch, further in, does nothing
-        try:
-            for layer, slot in places:
-                layer.__dict__[slot] = DeferredForward(layer, call)
-            outputs = self._stock(model, args, kwargs)
-        finally:
-            model.__dict__[OPTIONS] = options
-            for (layer, slot), forward in zip(places, before, strict=True):
-                if forward is None:
-                    del layer.__dict__[slot]
-                else:
-                    layer.__dict__[slot] = forward
+        outputs = with_lazy_logits(layers, call, lambda: self._stock(model, args, kwargs), self._spare)
         return _without_logits(outputs, call)
 
     def _stock(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,6 +52,11 @@ class Method:
 
     def __init__(self, function: FusedForward, model: torch.nn.Module) -> None:
         self.__func__, self.__self__ = function, model
+
+    @property
+    def __wrapped__(self) -> FusedForward:
+        """accelerate's `unwrap_model` binds the innermost of these to the model."""
+        return self.__func__
 
     @property
     def __signature__(self) -> inspect.Signature:

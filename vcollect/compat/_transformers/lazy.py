@@ -14,6 +14,7 @@ from vcollect._ops.cross_entropy import cross_entropy
 from vcollect._ops.linear.logits import LinearLogits
 from vcollect._ops.logit_stats import logit_stats
 from vcollect._ranks.sharding import Sharding
+from vcollect._tracing import is_watched
 
 
 def refuse(model: str, reason: str) -> NoReturn:
@@ -26,7 +27,7 @@ class Deferred:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         """`model` is its name, and `options` are for `LinearLogits`."""
         self.model, self.options = model, options
-        self.is_made = self.is_used = False
+        self.is_made = self.is_used = self.is_grad_enabled = False
 
 
 def _unknown(name: str) -> Callable[..., NoReturn]:
@@ -165,9 +166,10 @@ class LazyLogits:
 
     def _compute(self, loss: Callable[[LinearLogits, Sharding | None], torch.Tensor]) -> torch.Tensor:
         """The result has the dtype and the device that torch would give it."""
+        self._check_grad_mode()
         weight: Any = self.weight
         sharding = Sharding(vocab=weight.device_mesh.get_group()) if is_dtensor(weight) else None
-        if sharding is None and not torch.compiler.is_compiling() and not weight.untyped_storage().nbytes():
+        if sharding is None and not is_watched() and not weight.untyped_storage().nbytes():
             refuse(self.call.model, "a wrapper that shards it has freed its weight before the loss")
         scale = self.scale * (self.softcap or 1)
         logits = LinearLogits(
@@ -204,12 +206,18 @@ class LazyLogits:
     __add__ = __radd__ = _unknown("+")
     __sub__ = __rsub__ = __neg__ = _unknown("-")
     __rtruediv__, __matmul__, __pow__ = _unknown("/"), _unknown("@"), _unknown("**")
-    __lt__ = __le__ = __gt__ = __ge__ = _unknown("a comparison")
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown("a comparison")
+    __hash__ = object.__hash__
     # Python would make these out of place, and leave any other name for the logits with the old values.
     __imul__ = __itruediv__ = __setitem__ = _unknown("an operation in place")
 
     def _with(self, **changes: Any) -> "LazyLogits":
+        self._check_grad_mode()
         return dataclasses.replace(self, **changes)
+
+    def _check_grad_mode(self) -> None:
+        if torch.is_grad_enabled() != self.call.is_grad_enabled:
+            self._refuse("no_grad, enable_grad or a reentrant checkpoint")
 
     def _positive(self, number: Any) -> float:
         if not isinstance(number, (int, float)) or not number > 0:
