@@ -1,6 +1,7 @@
 """The rows of the comparison, and how one is run."""
 
 import dataclasses
+import textwrap
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -89,8 +90,8 @@ def relative_errors(gradients: tuple[Tensor, ...], exact: tuple[Tensor, ...]) ->
 
 
 def reason_of(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"[:120]
+    first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0].replace("`", "")
+    return textwrap.shorten(f"{type(error).__name__}: {first_sentence}", 120)
 
 
 def run_row(
