@@ -22,6 +22,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from manual import code_of
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.common.language_module import language_module
 from megatron.core.models.gpt import GPTModel
 
 import vcollect as vc
@@ -75,6 +76,23 @@ def add_a_bias(model):
     model.output_layer.bias = torch.nn.Parameter(torch.randn(models.CLASSES // 2, device=DEVICE))
 
 
+def train_only_a_bias(model):
+    freeze(model)
+    add_a_bias(model)
+
+
+def freeze_the_product(model):
+    model.output_layer._forward_impl = tensor_parallel.layers.linear_with_frozen_weight
+
+
+def gather_at_runtime(model):
+    model.forward = functools.partial(model.forward, runtime_gather_output=True)
+
+
+def halve_in_a_backward_hook(model):
+    model.output_layer.register_full_backward_pre_hook(lambda layer, grads: (grads[0] / 2, None))
+
+
 def also_train_on_logits(model):
     """Megatron's own product then marks the weight as done, in the same step as the fused one."""
     forward = model.forward
@@ -113,6 +131,14 @@ def cap_in_a_hook(model):
 def cap_in_the_product(model):
     stock = model.output_layer._forward_impl
     model.output_layer._forward_impl = functools.wraps(stock)(lambda **call: softcap(stock(**call)))
+
+
+def with_a_cap_in_every_product():
+    name = "linear_with_grad_accumulation_and_async_allreduce"
+    stock = getattr(tensor_parallel.layers, name)
+    capped = functools.wraps(stock)(lambda *args, **call: softcap(stock(*args, **call)))
+    with mock.patch.object(tensor_parallel.layers, name, capped):
+        return training(steps=1)
 
 
 def cap_in_scale_logits(model):
@@ -239,6 +265,33 @@ def patch_and_unpatch():
     return results
 
 
+def copies():
+    """Copies of a stock model and of a patched one, which then get other weights than their originals."""
+    models.split_ranks(DEVICE)
+    results = {}
+    for name, model in (("stock", gpt()), ("patched", compat.patch(gpt()))):
+        # A process group cannot be copied.
+        groups = {id(group): group for group in vars(model.pg_collection).values()}
+        twin = copy.deepcopy(model, groups)
+        twin.output_layer.weight.data *= 2
+        results[name] = models.train(models.wrapped(twin), DEVICE, steps=1)
+        compat.unpatch(twin)
+        results[name]["original"] = sorted(models.whose_loss(model(**batch())))
+    return results
+
+
+def with_a_later_loss():
+    def double_the_loss(chunks):
+        model = chunks[0].module
+        earlier = model.compute_language_model_loss
+        model.compute_language_model_loss = lambda labels, logits: earlier(labels, 2 * logits)
+        return models.train(chunks, DEVICE, steps=1)
+
+    models.split_ranks(DEVICE)
+    stock, patched = models.wrapped(gpt()), compat.patch(models.wrapped(gpt()))
+    return {"stock": double_the_loss(stock), "patched": double_the_loss(patched)}
+
+
 def error_of(function):
     try:
         function()
@@ -280,6 +333,29 @@ def refusals():
         return {"patching": results, "calling": error_of(lambda: bad(**batch()))}
 
 
+def replaced_losses():
+    """What `patch` raises, if anything, with other functions in place of the loss that a model calls."""
+    models.split_ranks(DEVICE)
+
+    def attempt(module, name, function, **settings):
+        model = gpt()
+        vars(model.config).update(settings)
+        if hasattr(model, "vocab_parallel_cross_entropy"):
+            module, name = model, "vocab_parallel_cross_entropy"
+        with mock.patch.object(module, name, function):
+            return error_of(lambda: compat.patch(model))
+
+    ours = compat.vocab_parallel_cross_entropy
+    smoothed = functools.wraps(ours)(lambda logits, labels, *_: ours(logits, labels, 0.1))
+    fusion = functools.partial(attempt, language_module, function=smoothed, cross_entropy_loss_fusion=True)
+    return {
+        "vcollect's": attempt(tensor_parallel, "vocab_parallel_cross_entropy", ours),
+        "a wrapper of vcollect's": attempt(tensor_parallel, "vocab_parallel_cross_entropy", smoothed),
+        "native": fusion("fused_vocab_parallel_cross_entropy", cross_entropy_fusion_impl="native"),
+        "te": fusion("te_parallel_cross_entropy", cross_entropy_fusion_impl="te"),
+    }
+
+
 OVERLAPPED = {
     "use_distributed_optimizer": True,
     "overlap_param_gather": True,
@@ -292,6 +368,7 @@ SCENARIOS = {
     "sequence parallel": lambda: in_chunks(sequence_parallel=True, tied=True),
     "bf16": lambda: training(tied=True, **BF16, **FUSION),
     "bf16, sequence parallel": lambda: in_chunks(sequence_parallel=True, **BF16),
+    "fp16": lambda: once(dtype=torch.float16),
     "fused accumulation": lambda: short(sequence_parallel=True, ddp={"overlap_grad_reduce": True}, **FUSION),
     "fused accumulation, tied": lambda: short(tied=True, **FUSION),
     "fused accumulation, with logits": lambda: short(change=also_train_on_logits, **FUSION),
@@ -305,6 +382,11 @@ SCENARIOS = {
     "FSDP's mark": lambda: once(change=mark_as_fsdp_does),
     "subclass of weight": lambda: once(change=subclass_the_weight),
     "gathered": lambda: once(arguments={"parallel_output": False}),
+    "gathered at runtime": lambda: once(change=gather_at_runtime),
+    "backward hook": lambda: once(change=halve_in_a_backward_hook, **BF16),  # fp32 logits get overwritten
+    "frozen, with a bias": lambda: once(change=train_only_a_bias),
+    "frozen product": lambda: once(change=freeze_the_product),
+    "softcap in every product": with_a_cap_in_every_product,
     "fp16, fused accumulation": lambda: once(dtype=torch.float16, **FUSION),
     "softcap in the layer": lambda: once(change=cap_in_a_subclass_of_the_layer),
     "softcap in a hook": lambda: once(change=cap_in_a_hook),
@@ -317,7 +399,10 @@ SCENARIOS = {
     "float64": against_float64,
     "main_grad without DDP": main_grad_without_ddp,
     "patch and unpatch": patch_and_unpatch,
+    "copies": copies,
+    "later loss": with_a_later_loss,
     "refusals": refusals,
+    "replaced losses": replaced_losses,
     "overlap_param_gather": lambda: training(steps=3, ranks=(1, 1), ddp=OVERLAPPED),
     "pipeline": lambda: short(ranks=(1, 2), tied=True, **FUSION),
     "deferred": lambda: short(

@@ -1,6 +1,7 @@
 """`vc.compat.megatron.patch` on megatron-core's `GPTModel`, beside the stock one, on two real ranks."""
 
 import importlib.metadata
+import math
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.libraries
 TEN_STEPS = ["tensor parallel", "sequence parallel", "bf16", "bf16, sequence parallel"]
 FUSED = [
     *TEN_STEPS,
+    "fp16",
     "fused accumulation",
     "fused accumulation, tied",
     "fused accumulation, with logits",
@@ -32,10 +34,15 @@ UNFUSED = {  # with what the warning has to name
     "FSDP's mark": "FSDP",
     "subclass of weight": "Quantized",
     "gathered": "parallel_output",
+    "gathered at runtime": "runtime_gather_output",
+    "backward hook": "a hook",
+    "frozen, with a bias": "bias",
+    "frozen product": "_forward_impl",
     "fp16, fused accumulation": "fp16",
     "softcap in the layer": "CappedLinear",
     "softcap in a hook": "a hook",
     "softcap in the product": "_forward_impl",
+    "softcap in every product": "linear_with_grad_accumulation_and_async_allreduce",
     "softcap in the model": "_postprocess",
     "softcap in the instance": "_postprocess",
     "softcap in the scale": "_scale_logits",
@@ -43,7 +50,15 @@ UNFUSED = {  # with what the warning has to name
     "observed": "output_logits",
     "deferred": "defer_embedding_wgrad_compute",
 }
-OTHERS = ["float64", "main_grad without DDP", "patch and unpatch", "refusals"]
+OTHERS = [
+    "float64",
+    "main_grad without DDP",
+    "patch and unpatch",
+    "copies",
+    "later loss",
+    "refusals",
+    "replaced losses",
+]
 ON_THE_GPU = ["sequence parallel", "bf16", "bf16, sequence parallel", "fused accumulation"]
 FIRST_RELEASE = {
     "mup": (0, 17),
@@ -57,6 +72,8 @@ PRECISION = {
     "bf16, sequence parallel": torch.bfloat16,
     "logit_dtype": torch.bfloat16,
     "cross_entropy_loss_fusion": torch.bfloat16,
+    "backward hook": torch.bfloat16,
+    "fp16": torch.float16,
     "fp16, fused accumulation": torch.float16,
 }
 
@@ -120,8 +137,8 @@ def assert_follows(patched, stock, dtype=torch.float32):
     for step, (ours, theirs) in enumerate(zip(patched["gradients"], stock["gradients"], strict=True)):
         assert ours.keys() == theirs.keys()
         for name, expected in theirs.items():
-            error = (ours[name] - expected).norm() / expected.norm()
-            assert error <= tolerance, f"{name} is off by {error:.1e} at step {step}"
+            error, size = (ours[name] - expected).norm(), expected.norm()
+            assert error <= tolerance * size < math.inf, f"{name} is off by {error / size:.1e} at step {step}"
 
 
 def check_training(ranks, name, owner):
@@ -185,6 +202,12 @@ def test_the_patch_changes_only_the_loss_and_can_be_repeated_and_undone(on_the_c
                 torch.testing.assert_close(seen[name][part], stock[part], rtol=0, atol=0)
 
 
+def test_a_deep_copy_is_patched_apart_from_its_original(on_the_cpu):
+    for runs in on_the_cpu("copies"):
+        assert runs["patched"]["owners"] == runs["patched"]["original"] == ["fused"]
+        assert_follows(runs["patched"], runs["stock"])
+
+
 def test_a_label_beyond_the_vocabulary_raises(on_the_cpu):
     for seen in on_the_cpu("patch and unpatch"):
         assert seen["too large"].startswith("ValueError")
@@ -206,3 +229,16 @@ def test_a_refusal_names_its_reason_and_changes_no_chunk(on_the_cpu):
 def test_a_loss_that_is_set_after_the_patch_is_not_ignored(on_the_cpu):
     for refusals in on_the_cpu("refusals"):
         assert "its vocab_parallel_cross_entropy is not Megatron's" in refusals["calling"]
+
+
+def test_a_method_that_is_set_on_the_model_after_the_patch_gets_the_logits(on_the_cpu):
+    for runs in on_the_cpu("later loss"):
+        assert runs["patched"]["owners"] == ["unfused"]
+        assert_follows(runs["patched"], runs["stock"])
+
+
+@pytest.mark.parametrize("name", ["a wrapper of vcollect's", "native", "te"])
+def test_a_loss_in_place_of_the_one_that_the_model_calls_is_refused(on_the_cpu, name):
+    for errors in on_the_cpu("replaced losses"):
+        assert errors["vcollect's"] is None
+        assert "cross_entropy is not Megatron's" in str(errors[name])

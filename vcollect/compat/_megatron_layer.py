@@ -85,8 +85,12 @@ def _other_formula(model: Any) -> str | None:
     if type(layer) is not imported("tensor_parallel.layers", "ColumnParallelLinear"):
         return f"output_layer is {type(layer).__name__}, and not Megatron's ColumnParallelLinear"
     for name in ("forward", "_forward_impl"):
-        if not is_megatrons(getattr(layer, name)):
-            return f"output_layer.{name} is not Megatron's"
+        method = getattr(layer, name)
+        if not is_megatrons(method) or getattr(method, "__self__", None) is not layer:
+            return f"output_layer.{name} is not Megatron's own method"
+    for name in ("linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight"):
+        if not is_megatrons(imported("tensor_parallel.layers", name)):
+            return f"{name} is not Megatron's"
     if not is_megatrons(type(model)._postprocess):
         return "_postprocess is not Megatron's"
     if hasattr(model, "_scale_logits") and not is_megatrons(model._scale_logits):
@@ -130,6 +134,8 @@ def _other_product(call: dict[str, Any], to_main_grad: bool) -> str | None:
     weight = call["weight"]
     if call["grad_output_buffer"] is not None:
         return "defer_embedding_wgrad_compute keeps their gradient"
+    if call["bias"] is not None and call["bias"].requires_grad and not weight.requires_grad:
+        return "Megatron gives no gradient to the bias of a frozen weight"
     if call.get("gtp_remat_size", 1) > 1:
         return "gtp_weight_remat_size shards the weight further"
     if call.get("output_dtype") not in (None, call["input"].dtype, torch.float32):

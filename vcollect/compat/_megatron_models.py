@@ -13,8 +13,13 @@ def imported(module: str, name: str) -> Any:
 
 
 def is_megatrons(function: Any) -> bool:
-    """Whether Megatron defines this function or method. A wrapper can copy `__module__`, but not globals."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("megatron.core.")
+    """Whether Megatron defines this function or method."""
+    return _module_of(function).startswith("megatron.core.")
+
+
+def _module_of(function: Any) -> str:
+    """A wrapper can copy `__module__`, but not globals."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def find(model: object) -> list[Any]:
@@ -48,11 +53,21 @@ def _other_loss(model: Any, replaced: bool) -> str | None:
     if not is_megatrons((type(model) if replaced else model).compute_language_model_loss):
         return "its compute_language_model_loss is not Megatron's"
 
-    # From 0.20 on a model binds its loss as it is built. Before that it looks the function up at each call.
-    loss = getattr(model, "vocab_parallel_cross_entropy", None)
-    loss = loss or imported("tensor_parallel", "vocab_parallel_cross_entropy")
+    name, loss = _loss_function(model)
     if isinstance(loss, functools.partial) and loss.keywords.keys() == {"cuda_graph_capturable"}:
         loss = loss.func  # as Megatron binds Transformer Engine's
-    if not is_megatrons(loss) and getattr(loss, "__module__", None) != "vcollect.compat.megatron":
-        return "its vocab_parallel_cross_entropy is not Megatron's"
+    if loss is not None and not is_megatrons(loss) and _module_of(loss) != "vcollect.compat.megatron":
+        return f"its {name} is not Megatron's"
     return None
+
+
+def _loss_function(model: Any) -> tuple[str, Any]:
+    """What `compute_language_model_loss` calls, after its name. None if that needs a missing library."""
+    name = "vocab_parallel_cross_entropy"
+    # From 0.20 on a model binds its loss as it is built. Before that it looks the function up at each call.
+    if hasattr(model, name):
+        return name, getattr(model, name)
+    if not model.config.cross_entropy_loss_fusion:
+        return name, imported("tensor_parallel", name)
+    name = "te_parallel_cross_entropy" if model.config.cross_entropy_fusion_impl == "te" else f"fused_{name}"
+    return name, imported("models.common.language_module.language_module", name)

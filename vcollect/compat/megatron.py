@@ -33,6 +33,7 @@ def patch(model: _Model) -> _Model:
         `model` itself.
 
     Raises:
+        TypeError: If it is not a module, or a list of one or more.
         ValueError: If it holds no `GPTModel`.
         NotImplementedError: If the release of Megatron or the model's loss is not one that vcollect knows.
             No chunk has been changed then.
