@@ -389,6 +389,7 @@ def test_the_log_probs_take_the_products_that_the_manual_says(trl, chunks, outpu
     [
         ("one chunk", {}, 0, 3),
         ("chunks", {"frozen": True}, 1, 4),
+        ("chunks", {"frozen": True, "dtypes": (F16, F16)}, 0, 3),
         ("chunks", {"frozen": True, "support": "with the target", "score": True}, 0, 3),
         ("chunks", {"support": "with the target", "score": True}, 0, 4),
     ],
@@ -412,3 +413,7 @@ def test_the_divergence_takes_the_products_that_the_manual_says(trl, chunks, mon
         arguments, _ = divergence_arguments(student, teacher, torch.ones(1, rows), beta)
         assert products_of(lambda: chunked_divergence_loss(*arguments), rows) == ours - frozen
         assert products_of(lambda: trl.divergence(*arguments), rows) == round(theirs - frozen, 1)
+
+        student, teacher = [layer(draw, (1, rows), dtypes=(F16, F16), frozen=frozen) for _ in range(2)]
+        arguments, _ = divergence_arguments(student, teacher, torch.ones(1, rows), beta)
+        assert products_of(lambda: chunked_divergence_loss(*arguments), rows) == ours - frozen + 2
