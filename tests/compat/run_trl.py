@@ -15,8 +15,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import trl
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, PreTrainedTokenizerFast
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
@@ -151,13 +155,18 @@ TRAINERS = {
 
 
 def weights(model):
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().clone()
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    whole = [x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters()]
+    return torch.nn.utils.parameters_to_vector(whole).detach().clone()
 
 
 def train(trainer):
     start = weights(trainer.model)
     trainer.train()
     trainer.evaluate()
+    assert isinstance(trainer.model, FSDPModule) == ("fsdp" in SETTINGS)
     return {"logs": trainer.state.log_history, "change": weights(trainer.model) - start}
 
 
@@ -171,7 +180,28 @@ def without_trls_functions():
         yield
 
 
+@contextlib.contextmanager
+def fsdp():
+    """accelerate chooses FSDP only on accelerators. The choice lasts, so these runs have to come last."""
+    stock = AcceleratorState.__init__
+
+    def choosing_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+
+    with (
+        mock.patch.object(AcceleratorState, "__init__", choosing_fsdp),
+        mock.patch.dict(SETTINGS, fsdp=True, fsdp_config={"version": 2}),
+    ):
+        yield
+
+
 def compare(name):
+    if name.endswith(" under FSDP"):
+        with fsdp():
+            return compare(name.removesuffix(" under FSDP"))
     # With one process, the trainers pass only the rows that count, as they do on a GPU.
     with mock.patch.object(utils, "_use_triton", return_value="RANK" not in os.environ):
         stock = train(TRAINERS[name]())

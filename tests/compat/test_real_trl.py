@@ -35,6 +35,7 @@ VARIANTS = [
     "distillation with forward KL",
     "distillation with JSD and a softcap",
 ]
+UNDER_FSDP = ["SFT under FSDP", "distillation under FSDP"]
 ON_VIRTUAL_RANKS = ["SFT", "distillation"]
 
 
@@ -106,8 +107,8 @@ def test_on_one_process(tmp_path):
 def test_on_two_real_ranks(tmp_path):
     modules = ["trl.trainer.distillation_trainer", "transformers.models.llama.modeling_llama"]
     launch = functools.partial(forked_torchrun, 2, preload=modules, strict=False)
-    for results in results_of(launch, TRAINERS, 2, tmp_path):
-        for run in TRAINERS:
+    for results in results_of(launch, [*TRAINERS, *UNDER_FSDP], 2, tmp_path):
+        for run in (*TRAINERS, *UNDER_FSDP):
             assert_same_training(results, run)
 
 
