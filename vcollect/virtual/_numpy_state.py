@@ -37,7 +37,7 @@ class _Twister:
 
     def layout_is_known(self) -> bool:
         state = self._generator.state["state"]
-        return self._memory() == numpy.append(state["key"], state["pos"]).astype(numpy.uint32).tobytes()
+        return self._memory() == numpy.array([*state["key"], state["pos"]], numpy.uint32).tobytes()
 
     def read(self) -> tuple[bytes, float | None]:
         memory, normal = self._memory(), random.standard_normal()
