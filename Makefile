@@ -11,7 +11,7 @@ KERNEL_SOURCES := $(shell find kernels -name '*.h' -o -name '*.cuh' -o -name '*.
 # The stamp is named for the choices above, so that changing one installs again.
 STAMP := .venv/.installed-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
 
-.PHONY: help setup verify test test-libraries lint format clean
+.PHONY: help setup verify test test-slow lint format clean
 
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
@@ -21,12 +21,12 @@ setup: $(STAMP)  ## install vcollect and its tools in .venv
 verify: setup  ## check the sharded reductions against one device; ARGS go to `vcollect verify`
 	$(RUN) vcollect verify $(ARGS)
 
-test: setup  ## run the tests of vcollect itself; ARGS go to pytest
-	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal -m "not libraries" $(ARGS)
+test: setup  ## run all tests but the slow ones; ARGS go to pytest
+	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal -m "not slow" $(ARGS)
 
 # The tests of one file share a slow run of their library, so they stay in one process.
-test-libraries: setup  ## run the tests that train with other libraries; ARGS go to pytest
-	$(RUN) pytest -n auto --maxprocesses 8 --dist loadfile -m libraries $(ARGS)
+test-slow: setup  ## run the slow tests, such as those that train with other libraries; ARGS go to pytest
+	$(RUN) pytest -n auto --maxprocesses 8 --dist loadfile -m slow $(ARGS)
 
 lint: setup  ## run ruff on all Python, clang-format on the kernels and mypy on the package
 	$(RUN) ruff check .

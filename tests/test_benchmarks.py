@@ -266,7 +266,7 @@ def test_a_llama_is_planned_and_a_trace_is_drawn(monkeypatch, tmp_path):
     assert (tmp_path / "trace.svg").read_text().count(">barrier<") == 3
 
 
-@pytest.mark.libraries
+@pytest.mark.slow
 def test_the_training_step_has_the_stock_loss(monkeypatch, capsys):
     require("transformers")
     run_script(monkeypatch, BENCHMARKS / "training_step.py", "--device=cpu", "--no-liger", "--rounds=1")

@@ -88,7 +88,7 @@ def tiny_models(tmp_path_factory):
     return options
 
 
-@pytest.mark.libraries
+@pytest.mark.slow
 def test_distillation(launch, tiny_models):
     result = launch(2, EXAMPLES / "distill.py", *tiny_models, "--steps=8", "--lr=0.01", "--check")
     assert_matches(result)
@@ -96,7 +96,7 @@ def test_distillation(launch, tiny_models):
     assert after < 0.9 * before
 
 
-@pytest.mark.libraries
+@pytest.mark.slow
 def test_grpo(launch, tiny_models):
     options = "--reward=[a-z]", "--steps=16", "--lr=0.01", "--check"
     result = launch(2, EXAMPLES / "grpo.py", "--model", tiny_models[1], *options)
@@ -105,7 +105,7 @@ def test_grpo(launch, tiny_models):
     assert after > 1.5 * before > 0
 
 
-@pytest.mark.libraries
+@pytest.mark.slow
 def test_offline_distillation(launch, tiny_models, tmp_path):
     file = tmp_path / "topk.safetensors"
     options = "--file", file, "--top-k=5", "--steps=12", "--lr=0.01", "--check"

@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         # Every step of .ci/run. They are spread out because one runner's disk is small for three copies of torch.
-        steps: [lint package sanitize, cuda, oldest, newest, cpu test, cpu libraries]
+        steps: [lint package sanitize, cuda, oldest, newest, cpu test, cpu slow]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

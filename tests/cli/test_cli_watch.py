@@ -71,6 +71,7 @@ def test_a_mismatch_ends_the_job_with_each_ranks_line(script, device):
     assert done.stderr.splitlines()[-1].startswith("vcollect run: error: rank ")
 
 
+@pytest.mark.slow
 def test_a_rank_that_sleeps_for_a_minute_is_no_fault(script):
     env = {"PYTHONPATH": f"{ROOT}{os.pathsep}{script(SLOW).parent}"}
     done = run_real("-n", 2, "--prefix", "-m", "train", "--lr", "${local_rank}", env=env)

@@ -11,7 +11,7 @@ from harness import assert_value
 from libraries import require
 from real_ranks import forked_torchrun, torchrun
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 TEN_STEPS = ["tensor parallel", "sequence parallel", "bf16", "bf16, sequence parallel"]
 FUSED = [

@@ -6,7 +6,7 @@ from harness import assert_value
 from libraries import require
 from other_libraries import results_of
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

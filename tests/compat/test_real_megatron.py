@@ -11,7 +11,7 @@ from other_libraries import results_of
 from vcollect._ops.linear.function import _PerRowOutputs
 from vcollect._ops.losses.function import LossFunction
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

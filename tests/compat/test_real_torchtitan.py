@@ -6,7 +6,7 @@ from forked_libraries import results_of
 from harness import assert_gradient, assert_value
 from libraries import require
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

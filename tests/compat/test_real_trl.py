@@ -10,7 +10,7 @@ import torch
 from libraries import require
 from real_ranks import forked_torchrun, run_launcher
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 PROGRAM = Path(__file__).with_name("run_trl.py")
 ENVIRONMENT = {

@@ -8,7 +8,7 @@ from harness import INF, Draw, assert_value
 from libraries import require
 from manual import code_of
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 LABELS = torch.tensor([[3, 10, 0], [7, 7, 2]])
 

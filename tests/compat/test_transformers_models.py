@@ -11,7 +11,7 @@ from manual import DOCS
 
 import vcollect as vc
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 REFUSED = {
     "DoryForCausalLM": "not a plain torch.nn.Linear",

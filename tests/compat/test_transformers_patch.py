@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import vcollect as vc
 from vcollect.compat.transformers import patch, unpatch
 
-pytestmark = [pytest.mark.libraries, pytest.mark.usefixtures("native_only")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native_only")]
 
 LLAMA, GEMMA = "LlamaForCausalLM", "Gemma2ForCausalLM"
 

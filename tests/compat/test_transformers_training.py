@@ -12,7 +12,7 @@ from other_libraries import results_of
 
 import vcollect as vc
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from real_ranks import run_launcher
 
 import vcollect as vc
 
-pytestmark = pytest.mark.libraries
+pytestmark = pytest.mark.slow
 
 
 def assert_equal(actual, expected, where="results"):

@@ -49,6 +49,7 @@ def test_one_graph_serves_every_shape(device, native_only):
     check(device, "inductor", [(5, 33), (7, 40), (12, 101)])
 
 
+@pytest.mark.slow
 def test_the_collectives_compile_on_real_ranks(device):
     result = torchrun(2, __file__, device, timeout=400, env={"VCOLLECT_BACKEND": "native"})
     assert result.returncode == 0, result.stdout + result.stderr

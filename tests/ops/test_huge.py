@@ -15,6 +15,8 @@ from harness import Draw, assert_gradient, assert_value, exact
 
 import vcollect as vc
 
+pytestmark = pytest.mark.slow
+
 ROWS, WIDTH = 14136, 151936
 GRADIENT_BYTES = 2 * ROWS * WIDTH
 

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+import pytest
 import torch.distributed as dist
 from harness import on_ranks
 from real_ranks import TESTS, run_launcher
@@ -11,6 +12,7 @@ from real_ranks import TESTS, run_launcher
 SIZES = ("-2ranks", "-3ranks", "-4ranks")  # as they end the tests' ids
 
 
+@pytest.mark.slow
 def test_on_real_ranks(device):
     # One run takes all sizes, so that it imports and collects once. It stops at the first failure, since each
     # one costs a new set of processes.

@@ -132,13 +132,14 @@ def test_tiles_whose_wider_input_starts_halfway_through_a_pack(device, native_on
 
 # One block, a few, and enough for two levels of the tree; in tiles, in teams, in whole blocks and in splits.
 SUMMED = [((32,), 2), ((3, 65), 9), ((1200,), 8), ((4200,), 255), ((1,), 40), ((31,), 40), ((4200,), 800)]
-SUMMED += [((1,), 9000), ((130,), 9000), ((1,), 70001), ((131,), 70001)]
+SUMMED += [((1,), 9000), ((130,), 9000), ((1,), 70001)]
+SUMMED_LONG_ROWS = {"cuda": 131, "cpu": 9}  # the CPU sums its rows with no tree
 
 
 @pytest.mark.parametrize("name", ["kl", "jsd", "cross_entropy"])
 def test_every_traversal_sums_its_rows(device, native_only, name):
     draw = Sliced(0, device)
-    for rows, width in SUMMED:
+    for rows, width in (*SUMMED, ((SUMMED_LONG_ROWS[device],), 70001)):
         case = class_losses.random_case(draw, name, rows, width, DTYPES[1:2] * 2)
         case.reduction, case.denominator = draw.choice(["mean", "sum"]), None
         class_losses.check(draw, case, restride=width % 2)
