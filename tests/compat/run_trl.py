@@ -20,13 +20,13 @@ from accelerate.utils import DistributedType
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, PreTrainedTokenizerFast
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 from trl.trainer import distillation_trainer, utils
 
 import vcollect as vc
+from vcollect._ops.dtensors import whole
 from vcollect.compat import trl as compat
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ.get("RANK", "0"))
@@ -158,8 +158,7 @@ def weights(model):
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    whole = [x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters()]
-    return torch.nn.utils.parameters_to_vector(whole).detach().clone()
+    return torch.nn.utils.parameters_to_vector([whole(x) for x in model.parameters()]).detach().clone()
 
 
 def train(trainer):

@@ -14,7 +14,7 @@ from manual import DOCS
 from torch import nn
 from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -23,6 +23,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import vcollect as vc
+from vcollect._ops.dtensors import whole
 
 CLASSES, HIDDEN, LENGTH = 11, 6, 8
 
@@ -56,10 +57,6 @@ def on_one_device(model, labels, *inputs):
     loss = F.cross_entropy(model(*inputs)[:, :-1].mT, labels[:, 1:])
     loss.backward()
     return loss, [weight.grad for weight in model.parameters()]
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
 
 
 def assert_same(loss, gradients, expected):

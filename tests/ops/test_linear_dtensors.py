@@ -30,6 +30,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vcollect as vc
+from vcollect._ops.dtensors import whole
 
 CLASSES, SHAPE = 13, (3, 5)
 SOME_CALLS = [("cross_entropy", "mean"), ("token_stats", "none")]
@@ -63,10 +64,6 @@ def laid_out(layer, mesh, hidden=(), weight=(), bias=None, **options):
         bias=leaf(layer.bias, mesh, *(weight if bias is None else bias)),
         **options,
     )
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
 
 
 def check(calls, wholes, student, teacher, rows, *, wrapped, **options):

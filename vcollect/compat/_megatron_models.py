@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from vcollect.compat._origins import module_of
+
 
 def imported(module: str, name: str) -> Any:
     """A name in `megatron.core.<module>`. None if the release lacks it, or nobody has imported the module."""
@@ -14,12 +16,7 @@ def imported(module: str, name: str) -> Any:
 
 def is_megatrons(function: Any) -> bool:
     """Whether Megatron defines this function or method."""
-    return _module_of(function).startswith("megatron.core.")
-
-
-def _module_of(function: Any) -> str:
-    """A wrapper can copy `__module__`, but not globals."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
+    return module_of(function).startswith("megatron.core.")
 
 
 def find(model: object) -> list[Any]:
@@ -56,7 +53,7 @@ def _other_loss(model: Any, replaced: bool) -> str | None:
     name, loss = _loss_function(model)
     if isinstance(loss, functools.partial) and loss.keywords.keys() == {"cuda_graph_capturable"}:
         loss = loss.func  # as Megatron binds Transformer Engine's
-    if loss is not None and not is_megatrons(loss) and _module_of(loss) != "vcollect.compat.megatron":
+    if loss is not None and not is_megatrons(loss) and module_of(loss) != "vcollect.compat.megatron":
         return f"its {name} is not Megatron's"
     return None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vcollect.compat import _versions
+from vcollect.compat._origins import module_of
 from vcollect.compat._trl.divergence import chunked_divergence_loss
 from vcollect.compat._trl.log_probs import chunked_log_probs
 
@@ -79,8 +80,7 @@ def _difference(found: Any, replacement: Callable[..., Any]) -> str | None:
     if found is None:
         return "does not exist"
     function = getattr(found, "forward", found)
-    # A wrapper can take on the name and the signature of TRL's function, but not its globals.
-    home = getattr(function, "__globals__", {}).get("__name__", "another library")
+    home = module_of(function) or "another library"
     if home.partition(".")[0] != "trl":
         return f"has been replaced by {home}"
     if function is not found:
