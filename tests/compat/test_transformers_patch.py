@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from libraries import require
+from torch._dynamo.testing import CompileCounterWithBackend
 from test_linear_logits import products
 from torch.utils.checkpoint import checkpoint
 
@@ -133,12 +134,25 @@ def test_bf16_is_as_close_to_float64_as_the_stock_model(tiny, pair, device, name
 def test_it_compiles_into_one_graph(tiny, pair, device, name):
     patched, stock = pair(name, device, **{"dropout": 0.0} if name == "BartForCausalLM" else {})
     torch._dynamo.reset()
+    backend = CompileCounterWithBackend("aot_eager")
     # Bart draws a number to decide whether to drop a layer, which breaks the stock model's graph too.
-    patched.compile(backend="aot_eager", fullgraph=name != "BartForCausalLM")
+    is_whole = name != "BartForCausalLM"
+    patched.compile(backend=backend, fullgraph=is_whole and torch.__version__ >= "2.13")
     for seed in (0, 1):
         tiny.assert_fused_like(patched, stock, **tiny.batch(seed=seed, device=device))
+    assert backend.frame_count == 1 if is_whole else backend.frame_count > 1
     assert "forward" not in vars(patched.lm_head)
     assert patched.eval()(**tiny.batch(device=device)).logits is not None
+
+
+def test_before_torch_2_13_fullgraph_is_refused_by_name(tiny, pair, monkeypatch):
+    monkeypatch.setattr("vcollect.compat._transformers.layer._CAN_TRACE_REPLACING", False)
+    patched, _ = pair()
+    torch._dynamo.reset()
+    patched.compile(backend="eager", fullgraph=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"needs torch 2\.13"):
+        patched(**tiny.batch())
+    assert "forward" not in vars(patched.lm_head)
 
 
 def test_a_graph_break_does_not_make_each_step_compile_again(tiny, pair):

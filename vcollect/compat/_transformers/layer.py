@@ -14,6 +14,8 @@ from vcollect._tracing import ORDINARY_TYPES, is_traced
 from vcollect.compat._transformers.lazy import Deferred, LazyLogits, refuse
 
 _OF_TP_PLAN = "TensorParallelLayer.install_forward.<locals>.tp_forward"
+# Earlier releases ignore a `forward` that a graph gives to a module, or fail as it is taken away again.
+_CAN_TRACE_REPLACING = torch.__version__ >= "2.13"
 
 
 def output_layers(model: Any) -> list[nn.Linear]:
@@ -107,7 +109,7 @@ def with_lazy_logits(
     `spare` keeps their replacements from call to call: after a graph break, torch.compile would compile again
     for each new one.
     """
-    thread, replacements = None, [_Deferring() for _ in layers]
+    thread, replacements = None, _new_replacements(len(layers))
     if not torch.compiler.is_compiling():
         spare += replacements[len(spare) :]
         thread, replacements = threading.get_ident(), spare[: len(layers)]
@@ -115,6 +117,9 @@ def with_lazy_logits(
         new.layer, new.own, new.call, new.thread = layer, layer.__dict__.get(_slot_of(layer)), call, thread
         layer.__dict__[_slot_of(layer)] = new
     try:
+        if thread is None and not _CAN_TRACE_REPLACING:
+            # Within `try`, this leaves the function uncompiled. The model's own forward is still one graph.
+            torch._dynamo.graph_break(msg="vcollect's patch needs torch 2.13 or later for fullgraph=True")
         return forward()
     finally:
         for layer, new in zip(layers, replacements, strict=True):
@@ -122,6 +127,11 @@ def with_lazy_logits(
                 del layer.__dict__[_slot_of(layer)]
             else:
                 layer.__dict__[_slot_of(layer)] = new.own
+
+
+def _new_replacements(count: int) -> list[_Deferring]:
+    """Apart from its caller, since torch 2.11 crashes on a graph break in a function with a comprehension."""
+    return [_Deferring() for _ in range(count)]
 
 
 def _is_ordinary(x: Any) -> bool:
