@@ -1,6 +1,7 @@
 """What the tests of the operations share: ranks, splits, layouts in memory and tolerances."""
 
 import contextlib
+import gc
 import itertools
 import random
 from unittest import mock
@@ -144,3 +145,15 @@ def _counted(name, calls):
         return result
 
     return counted
+
+
+def peak_gpu_bytes(step):
+    """Beyond what was allocated before. `step` runs twice, since cuBLAS keeps the workspace that it takes."""
+    gc.collect()  # or an earlier test's tensors might be freed meanwhile
+    # Autograd's own thread may hold the last gradients for a moment after they are returned.
+    with torch.autograd.set_multithreading_enabled(False):
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        step()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

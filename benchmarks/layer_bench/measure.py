@@ -11,7 +11,7 @@ import torch
 from .work import Step
 
 MIB = 1 << 20
-_RUN_IN_SECONDS, _LEAST_SECONDS = 0.6, 1.5
+_SETTLING_MS = 70
 
 
 class Cost(NamedTuple):
@@ -63,29 +63,28 @@ def take_turns(
 ) -> dict[str, Cost]:
     """The costs of steps that have all run before.
 
-    A card at its power limit sets its clock by what it has run in the last second or so. So the steps take
-    turns, in a new order each round. If it `settles`, the first rounds do not count, and quick steps get
-    more of them.
-    Short steps need several `calls` a turn. Such a turn starts on an idle GPU, so that a step which is bound
-    by the host cannot hide behind the work that the last one left in the queue.
+    The steps take turns, in a new order each round.
+
+    A card at its power limit runs about 7% faster just after a step that drew little power. If it `settles`,
+    each turn therefore starts with a run-in that does not count, and a quick step is repeated in both parts.
+
+    Otherwise a turn is that many `calls`. A turn of several starts on an idle GPU, so that a step which is
+    bound by the host cannot hide behind the work that the last one left in the queue.
     """
-    timed = {name: TimedStep(step, device, calls) for name, step in steps.items()}
     names, peaks, order = list(steps), {}, random.Random(0)
-
-    def run(rounds: int) -> None:
-        for name in [name for _ in range(rounds) for name in order.sample(names, len(names))]:
-            if calls > 1 and device.type == "cuda":
-                torch.cuda.synchronize()
-            peaks[name] = peak_bytes(timed[name], device)
-
-    if device.type == "cuda" and settles:
-        run(1)
-        seconds = sum(each.median_ms() for each in timed.values()) / 1e3
-        run(math.ceil(_RUN_IN_SECONDS / seconds) - 1)
-        for each in timed.values():
-            each.marks.clear()
-        rounds = max(rounds, math.ceil(_LEAST_SECONDS / seconds))
-    run(rounds)
+    counts, settles = dict.fromkeys(names, calls), settles and device.type == "cuda"
+    if settles:
+        counts = {
+            name: math.ceil(_SETTLING_MS / cost.ms) for name, cost in take_turns(steps, device, 1).items()
+        }
+    timed = {name: TimedStep(step, device, counts[name]) for name, step in steps.items()}
+    for name in [name for _ in range(rounds) for name in order.sample(names, len(names))]:
+        if settles:
+            for _ in range(counts[name]):
+                steps[name]()
+        elif calls > 1 and device.type == "cuda":
+            torch.cuda.synchronize()
+        peaks[name] = peak_bytes(timed[name], device)
     return {name: Cost(timed[name].median_ms(), in_mib(peaks[name])) for name in names}
 
 

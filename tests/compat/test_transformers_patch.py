@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from libraries import require
-from torch._dynamo.testing import CompileCounterWithBackend
 from test_linear_logits import products
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import vcollect as vc

@@ -8,7 +8,7 @@ import references
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import INF, NAN, Draw, assert_value, assert_within, exact, mine
+from harness import INF, NAN, Draw, assert_value, assert_within, exact, mine, peak_gpu_bytes
 from logit_functions import map_tensors, tensors_of
 from torch.overrides import TorchFunctionMode
 
@@ -429,11 +429,8 @@ def test_in_a_cuda_graph_and_in_a_compiled_one(stored, reduction):
 
 def test_kept_logits_of_an_odd_width_are_not_copied(stored):
     layer, labels = random_layer(2048, 64, 50257)
-    for _ in range(2):  # cuBLAS keeps the workspace that it takes at first
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        torch.autograd.grad(vc.cross_entropy(layer, labels), tensors_of(layer))
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * 2048 * 50257 * 2
+    peak = peak_gpu_bytes(lambda: torch.autograd.grad(vc.cross_entropy(layer, labels), tensors_of(layer)))
+    assert peak < 1.1 * 2048 * 50257 * 2
 
 
 def test_more_than_two_to_the_31_logits(stored):

@@ -18,6 +18,7 @@ from harness import (
     meshes,
     mine,
     on_ranks,
+    peak_gpu_bytes,
 )
 from test_bad_data import assert_fault
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -359,15 +360,16 @@ def test_only_one_chunk_of_logits_exists_and_nothing_waits(native_only, is_kl):
         [x.requires_grad_() for x in student],
         torch.ones(8, 1024, dtype=torch.int64, device="cuda"),
     )
-    run(leaves, teacher * is_kl, labels_or_mask, chunk_size=1024)  # cuBLAS takes its workspace
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+
+    def step():
+        torch.autograd.grad(run(leaves, teacher * is_kl, labels_or_mask, chunk_size=1024), leaves)
+
+    assert peak_gpu_bytes(step) < (1.4 + is_kl) * 1024 * 32000 * 2
     torch.cuda.set_sync_debug_mode("error")
     try:
-        torch.autograd.grad(run(leaves, teacher * is_kl, labels_or_mask, chunk_size=1024), leaves)
+        step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before < (1.4 + is_kl) * 1024 * 32000 * 2
 
 
 @pytest.mark.gpu
@@ -378,9 +380,6 @@ def test_default_chunks_take_at_most_608_mib_beyond_the_gradients_sums(native_on
     )
     leaves = [hidden.requires_grad_(), weight.requires_grad_(trains_weight)][: 1 + trains_weight]
     teacher = hidden.detach(), weight.detach()
-    for _ in range(2):  # cuBLAS keeps the workspace that it takes at first
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        torch.autograd.grad(vc.linear_kl_div(hidden, weight, *teacher), leaves)
+    peak = peak_gpu_bytes(lambda: torch.autograd.grad(vc.linear_kl_div(hidden, weight, *teacher), leaves))
     sums = hidden.nbytes + 2 * weight.nbytes * trains_weight
-    assert 500 < (torch.cuda.max_memory_allocated() - before - sums) / 2**20 < 608
+    assert 500 < (peak - sums) / 2**20 < 608
