@@ -22,7 +22,9 @@ SIZES = {
 }
 BATCHES = {"cuda": (8, 2048), "cpu": (2, 10)}
 IGNORED = 0.0, 0.6  # of each sequence, from its start, as a prompt is
-LIGER_SETTINGS = {"Liger": {}, "Liger 8": {"chunk_mem_const": 8}, "Liger 32": {"chunk_mem_const": 32}}
+# Each library's default, and then larger chunks, up to all the logits at once.
+LIGER_SETTINGS = {"Liger": {}, **{f"Liger {size}": {"chunk_mem_const": size} for size in (8, 32, 256)}}
+OWN_SETTINGS = {"vcollect": {}, "vcollect 16384": {"chunk_size": 16384}}
 
 
 def with_liger(model: Qwen2ForCausalLM) -> Qwen2ForCausalLM:
@@ -60,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-liger", action="store_true")
     parser.add_argument("--device", choices=list(SIZES), default="cuda", help="cpu only checks the script")
     args = parser.parse_args()
@@ -77,7 +79,8 @@ def main() -> None:
     contenders = {"stock": Training(stock)}
     for name, keywords in {} if args.no_liger else LIGER_SETTINGS.items():
         contenders[name] = Training(with_liger(copy.deepcopy(stock)), **keywords)
-    contenders["vcollect"] = Training(vc.compat.transformers.patch(copy.deepcopy(stock)))
+    for name, options in OWN_SETTINGS.items():
+        contenders[name] = Training(vc.compat.transformers.patch(copy.deepcopy(stock), **options))
 
     libraries = ["torch", "transformers", *["liger-kernel"] * (not args.no_liger)]
     versions = [f"{name} {importlib.metadata.version(name)}" for name in libraries]
@@ -89,7 +92,7 @@ def main() -> None:
         f"{tokens.numel()} tokens",
         sep=", ",
     )
-    print(f"{'ignored':8}{'':9}{'ms':>9}{'tokens/s':>9}{'over stock':>11}{'peak MiB':>9}{'first loss':>11}")
+    print(f"{'ignored':8}{'':15}{'ms':>9}{'tokens/s':>9}{'over stock':>11}{'peak MiB':>9}{'first loss':>11}")
     for share in IGNORED:
         labels = tokens.clone()
         labels[:, : round(share * tokens.shape[1])] = -100
@@ -102,7 +105,7 @@ def main() -> None:
             rest = (
                 cell(costs["stock"].ms / ms, 10, ".3f") + cell(peak, 8, ".0f") + cell(losses[name], 10, ".4f")
             )
-            print(f"{share:<8.0%}{name:9}{times}{rest}", flush=True)
+            print(f"{share:<8.0%}{name:15}{times}{rest}", flush=True)
 
 
 if __name__ == "__main__":

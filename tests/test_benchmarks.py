@@ -272,6 +272,6 @@ def test_the_training_step_has_the_stock_loss(monkeypatch, capsys):
     run_script(monkeypatch, BENCHMARKS / "training_step.py", "--device=cpu", "--no-liger", "--rounds=1")
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
     assert [row[:2] for row in rows] == [
-        [share, name] for share in ("0%", "60%") for name in ("stock", "vcollect")
+        [share, name] for share in ("0%", "60%") for name in ("stock", "vcollect", "vcollect")
     ]
-    assert float(rows[1][-1]) == pytest.approx(float(rows[0][-1]), abs=1e-3)
+    assert [float(row[-1]) for row in rows[1:3]] == pytest.approx([float(rows[0][-1])] * 2, abs=1e-3)
