@@ -308,6 +308,28 @@ def test_another_thread_gets_logits_during_a_training_step_and_cannot_start_one(
     tiny.assert_fused_like(patched, stock, **batch)
 
 
+def test_threads_stay_apart_where_a_graph_breaks(tiny, pair):
+    (patched, stock), batch, pending = pair(num_hidden_layers=1), tiny.batch(), []
+
+    @torch.compiler.disable
+    def meanwhile(*_):
+        if pending and pending.pop():
+            with ThreadPoolExecutor(1) as other:
+                logits = other.submit(patched, batch["input_ids"]).result()["logits"]
+                torch.testing.assert_close(logits, stock(batch["input_ids"]).logits)
+                with pytest.raises(NotImplementedError, match="another thread"):
+                    other.submit(patched, **batch).result()
+
+    patched.model.norm.register_forward_hook(meanwhile)
+    torch._dynamo.reset()
+    patched.compile(backend="eager")
+    for _ in range(2):  # the second time, each thread finds the graphs of both
+        pending.append(True)
+        tiny.assert_fused_like(patched, stock, **batch)
+    assert not pending
+    assert "forward" not in vars(patched.lm_head)
+
+
 def test_a_parametrisation_runs_once_in_each_step(tiny, pair):
     def normed(model):
         torch.nn.utils.parametrizations.spectral_norm(model.lm_head)

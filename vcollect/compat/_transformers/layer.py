@@ -73,10 +73,11 @@ class _Deferring:
     own: Any
     """What it replaces, if that is an attribute of the layer and not of its class."""
     call: Deferred
-    thread: int | None
+    thread: threading.local | None
+    """None within one graph. Unlike a thread's id, a local is something that torch.compile can guard."""
 
     def is_this_threads(self) -> bool:
-        return torch.compiler.is_compiling() or self.thread in (None, threading.get_ident())
+        return self.thread is None or getattr(self.thread, "is_caller", False)
 
     def __call__(self, hidden: Any) -> Any:
         layer, call = self.layer, self.call
@@ -112,7 +113,8 @@ def with_lazy_logits(
     thread, replacements = None, _new_replacements(len(layers))
     if not torch.compiler.is_compiling():
         spare += replacements[len(spare) :]
-        thread, replacements = threading.get_ident(), spare[: len(layers)]
+        thread, replacements = threading.local(), spare[: len(layers)]
+        thread.is_caller = True
     for layer, new in zip(layers, replacements, strict=True):
         new.layer, new.own, new.call, new.thread = layer, layer.__dict__.get(_slot_of(layer)), call, thread
         layer.__dict__[_slot_of(layer)] = new
