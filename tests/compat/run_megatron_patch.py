@@ -22,6 +22,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from manual import code_of
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.models.common.language_module import language_module
 from megatron.core.models.gpt import GPTModel
 
@@ -231,6 +232,32 @@ def main_grad_without_ddp():
     return weights
 
 
+def forward_fallbacks():
+    """For what each warning has to name, a stock and a patched forward. Not all of these could train."""
+    models.split_ranks(DEVICE)
+
+    def forward(patch, settings, keywords):
+        model, inputs = gpt(), batch()
+        # Megatron cannot log the arguments of its own constructors, so the settings come afterwards.
+        vars(model.config).update(settings)
+        model.output_layer.gradient_accumulation_fusion = model.config.gradient_accumulation_fusion
+        loss = patch(model)(**inputs, **keywords())
+        return {"loss": loss.detach() * inputs["loss_mask"], "owners": sorted(models.whose_loss(loss))}
+
+    cases = {
+        "main_grad": (FUSION, dict),
+        "config_logger_dir": ({"config_logger_dir": str(FOLDER / "log")}, dict),
+        "inference_context": ({}, lambda: {"inference_context": StaticInferenceContext(8, 64)}),
+    }
+    return {
+        name: (
+            forward(lambda model: model, *case),
+            with_warnings(functools.partial(forward, compat.patch, *case)),
+        )
+        for name, case in cases.items()
+    }
+
+
 def snapshot(model):
     """What a user can see of a model."""
     inputs = batch()
@@ -398,6 +425,7 @@ SCENARIOS = {
     "observed": observed,
     "float64": against_float64,
     "main_grad without DDP": main_grad_without_ddp,
+    "forward fallbacks": forward_fallbacks,
     "patch and unpatch": patch_and_unpatch,
     "copies": copies,
     "later loss": with_a_later_loss,

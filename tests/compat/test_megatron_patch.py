@@ -53,6 +53,7 @@ UNFUSED = {  # with what the warning has to name
 OTHERS = [
     "float64",
     "main_grad without DDP",
+    "forward fallbacks",
     "patch and unpatch",
     "copies",
     "later loss",
@@ -171,6 +172,16 @@ def test_a_layer_that_cannot_be_fused_says_why_and_trains_as_the_stock_one(on_th
     check_training(ranks, name, "unfused")
     (warning,) = ranks[1]["patched"]["warnings"]
     assert UNFUSED[name] in warning
+
+
+@pytest.mark.parametrize("name", ["main_grad", "config_logger_dir", "inference_context"])
+def test_a_call_that_cannot_be_fused_says_why_and_has_the_stock_loss(on_the_cpu, name):
+    ranks = [cases[name] for cases in on_the_cpu("forward fallbacks")]
+    for stock, patched in ranks:
+        assert (stock["owners"], patched["owners"]) == (["megatron"], ["unfused"])
+        torch.testing.assert_close(patched["loss"], stock["loss"])
+    (warning,) = ranks[1][1]["warnings"]
+    assert name in warning
 
 
 def test_the_results_are_those_of_float64_and_a_negative_label_gives_0(on_the_cpu):
