@@ -65,8 +65,8 @@ def take_turns(
 
     The steps take turns, in a new order each round.
 
-    A card at its power limit runs about 7% faster just after a step that drew little power. If it `settles`,
-    each turn therefore starts with a run-in that does not count, and a quick step is repeated in both parts.
+    A card at its power limit runs about 7% faster just after a pause. If it `settles`, each turn starts with
+    a run-in that does not count, so that it matters less what ran before. A quick step is repeated in both.
 
     Otherwise a turn is that many `calls`. A turn of several starts on an idle GPU, so that a step which is
     bound by the host cannot hide behind the work that the last one left in the queue.

@@ -53,7 +53,12 @@ class Peer(Contender):
 
 class Liger(Peer):
     library, distribution = "Liger", "liger-kernel"
-    choices: ClassVar = [{}, {"chunk_mem_const": 8}, {"chunk_mem_const": 8, "accum_dtype": torch.float32}]
+    choices: ClassVar = [
+        {},
+        {"chunk_mem_const": 8},
+        {"chunk_mem_const": 8, "accum_dtype": torch.float32},
+        {"chunk_mem_const": 32},
+    ]
 
     @classmethod
     def load(cls) -> None:
