@@ -6,6 +6,9 @@ from fallbacks import forbid_plain_torch
 
 pytest.register_assert_rewrite("harness")
 
+# Inductor's own CPU code is not under test, and without vectors it compiles in two thirds of the time.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers fill the cores already
 

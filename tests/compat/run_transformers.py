@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
 import vcollect as vc
+from vcollect._ops import dtensors
 
 FOLDER, RANK, RANKS = Path(sys.argv[1]), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 LLAMA, GEMMA = "LlamaForCausalLM", "Gemma2ForCausalLM"  # the second has a softcap, and tied weights
@@ -23,7 +24,7 @@ patch = vc.compat.transformers.patch
 
 
 def whole(x):
-    return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()
+    return dtensors.whole(x).detach().clone()
 
 
 def watched(model):
