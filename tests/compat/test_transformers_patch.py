@@ -293,15 +293,19 @@ def test_accelerate_unwraps_it(tiny, pair, patched_first):
     assert unpatch(model)(**tiny.batch()).logits is not None
 
 
+def assert_another_thread_gets_logits_and_cannot_train(patched, stock, batch):
+    with ThreadPoolExecutor(1) as other:
+        logits = other.submit(patched, batch["input_ids"]).result()["logits"]
+        assert torch.equal(logits, stock(batch["input_ids"]).logits)
+        with pytest.raises(NotImplementedError, match="another thread"):
+            other.submit(patched, **batch).result()
+
+
 def test_another_thread_gets_logits_during_a_training_step_and_cannot_start_one(tiny, pair):
     (patched, stock), batch, own = pair(), tiny.batch(), None
 
     def meanwhile(**arguments):
-        with ThreadPoolExecutor(1) as other:
-            logits = other.submit(patched, batch["input_ids"]).result()["logits"]
-            assert torch.equal(logits, stock(batch["input_ids"]).logits)
-            with pytest.raises(NotImplementedError, match="another thread"):
-                other.submit(patched, **batch).result()
+        assert_another_thread_gets_logits_and_cannot_train(patched, stock, batch)
         return own(**arguments)
 
     own, patched.loss_function = patched.loss_function, meanwhile
@@ -313,12 +317,9 @@ def test_threads_stay_apart_where_a_graph_breaks(tiny, pair):
 
     @torch.compiler.disable
     def meanwhile(*_):
-        if pending and pending.pop():
-            with ThreadPoolExecutor(1) as other:
-                logits = other.submit(patched, batch["input_ids"]).result()["logits"]
-                torch.testing.assert_close(logits, stock(batch["input_ids"]).logits)
-                with pytest.raises(NotImplementedError, match="another thread"):
-                    other.submit(patched, **batch).result()
+        if pending:
+            pending.clear()  # the other thread comes through this hook too
+            assert_another_thread_gets_logits_and_cannot_train(patched, stock, batch)
 
     patched.model.norm.register_forward_hook(meanwhile)
     torch._dynamo.reset()
