@@ -154,6 +154,6 @@ def peak_gpu_bytes(step):
     with torch.autograd.set_multithreading_enabled(False):
         step()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        before = torch.cuda.memory_allocated()
         step()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    return torch.cuda.max_memory_allocated() - before

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import Draw, meshes, peak_gpu_bytes
+from harness import Draw, meshes
 from real_ranks import run_launcher
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -227,7 +227,10 @@ def test_memory_beyond_the_gradient_is_under_1_percent_of_the_logits(native_only
         lambda: vc.cross_entropy(s, y, label_smoothing=0.1, sharding=padded),
         lambda: vc.token_stats(s, y).entropy.mean(),
     ):
-        assert peak_gpu_bytes(lambda loss=loss: torch.autograd.grad(loss(), s)) < 1.01 * s.nbytes
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        torch.autograd.grad(loss(), s)
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < 1.01 * s.nbytes
 
 
 @pytest.mark.gpu
